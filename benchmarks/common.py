@@ -1,0 +1,51 @@
+"""What the benchmarks share: the networks and data in ../shared, and timing whole processes."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+FAQONNX = [sys.executable, "-m", "faqonnx_cli"]
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Path
+    test: Path
+    calibration: Path
+
+
+_CIFAR = SHARED / "data/cifar10_test.npz", SHARED / "data/cifar10_train_10k.npz"
+_IMAGENET = SHARED / "data/imagenet_sample/test", SHARED / "data/imagenet_sample/calibration"
+CASES = {
+    "ResNet-20": Case(SHARED / "models/resnet20_cifar10.qdq.onnx", *_CIFAR),
+    "ResNet-18": Case(SHARED / "models/resnet18_imagenet.qdq.onnx", *_IMAGENET),
+    "MobileNetV2": Case(SHARED / "models/mobilenetv2_imagenet.qdq.onnx", *_IMAGENET),
+}
+
+
+def measure(command: list[object], repeats: int = 5) -> tuple[float, float]:
+    """The best wall time in seconds, and the peak memory in MB."""
+    times, peaks = [], []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        times.append(time.perf_counter() - start)
+        peaks.append(usage.ru_maxrss * 1024 / 1e6)
+        if status:
+            raise SystemExit(f"{command} failed")
+    return min(times), max(peaks)
+
+
+def row(*cells: object) -> None:
+    """One row of a Markdown table."""
+    print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def heading(*names: str) -> None:
+    row(*names)
+    row(*["---"] * len(names))

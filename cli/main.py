@@ -1,0 +1,50 @@
+"""The entry point, and the one place that turns errors into exit codes."""
+
+import signal
+import sys
+import traceback
+
+import click
+
+import faqonnx
+from faqonnx.errors import InputError
+
+from .convert import convert
+from .demo import demo
+from .evaluate import evaluate
+from .faultmap import faultmap
+from .output import say
+from .quantize import quantize
+
+BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
+
+
+@click.group(
+    commands=[demo, convert, evaluate, faultmap, quantize], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(faqonnx.__version__, prog_name="faqonnx")
+def cli() -> None:
+    """Keep a quantized ONNX model accurate on a chip with stuck bits in its weight memory."""
+
+
+def run(arguments: list[str] | None = None) -> int:
+    try:
+        return cli.main(arguments, "faqonnx", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return BAD_INPUT
+    except (InputError, OSError, MemoryError) as error:
+        say(f"Error: {str(error) or 'Out of memory.'}", error=True)
+        return BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        say("Interrupted. No file was left half written.", error=True)
+        return INTERRUPTED
+    except Exception:
+        traceback.print_exc()
+        say("This is a bug in faqonnx. Please report it, with the lines above.", error=True)
+        return BUG
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts of outputs are removed
+    sys.exit(run())

@@ -1,0 +1,66 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+FILE = click.Path(path_type=Path)  # the library checks paths, and its messages name the remedy
+
+
+def together(*options: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def faultmap(required: bool) -> Decorator:
+    return click.option("--faultmap", type=FILE, required=required, metavar="CHIP.npz", help="The chip's stuck bits.")
+
+
+def hardware(default: str | None = "tpu") -> Decorator:
+    return together(
+        click.option(
+            "--mapping",
+            default=default,
+            metavar="PRESET|FILE",
+            help="Where weights lie in the buffer: tpu, linear, nvdla, gemmini or a TOML file."
+            f"  [default: {default or 'as the model records, or tpu'}]",
+        ),
+        click.option(
+            "--protect",
+            multiple=True,
+            callback=lambda _context, _option, values: ",".join(values) if values or default else None,
+            metavar="first,last,GLOB",
+            help="Layers that live in fault-free memory.",
+        ),
+    )
+
+
+def data(purpose: str, required: bool = True) -> Decorator:
+    return together(
+        click.option(
+            "--data",
+            required=required,
+            metavar="DATA",
+            help=f"{purpose}: an .npz or .npy, a folder, or script.py:function.",
+        ),
+        click.option(
+            "--preprocess",
+            metavar="NAME|CONFIG",
+            help="For pictures: imagenet, unit, raw, or a timm or Hugging Face config.",
+        ),
+    )
+
+
+def output(help: str, required: bool = True) -> Decorator:
+    return together(
+        click.option("-o", "--output", type=FILE, required=required, help=help),
+        click.option("--force", is_flag=True, help="Replace the output if it exists."),
+    )
+
+
+model = click.argument("model", type=FILE)
+classes = click.option("--classes", type=FILE, help="The class names in the model's order, one a line.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")

@@ -1,0 +1,50 @@
+"""Rewrite a quantized ONNX model so that it stays accurate on a chip with stuck bits in its weight memory."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when onnxruntime is imported
+
+if TYPE_CHECKING:
+    from faqonnx.chip.faultmap import FaultMap as FaultMap
+    from faqonnx.chip.generate import generate_faultmap as generate_faultmap
+    from faqonnx.chip.mapping import Mapping as Mapping
+    from faqonnx.conversion.pipeline import convert as convert
+    from faqonnx.conversion.quantize import quantize as quantize
+    from faqonnx.conversion.result import Conversion as Conversion
+    from faqonnx.demo.run import run_demo as run_demo
+    from faqonnx.errors import InputError as InputError
+    from faqonnx.graph.model import Model as Model
+    from faqonnx.injection.evaluate import Evaluation as Evaluation
+    from faqonnx.injection.evaluate import evaluate as evaluate
+    from faqonnx.runtime.dataset import Dataset as Dataset
+
+# Each name is imported on first use, so that a command pays only for the libraries that it needs.
+_MODULES = {
+    "Conversion": "conversion.result",
+    "Dataset": "runtime.dataset",
+    "Evaluation": "injection.evaluate",
+    "FaultMap": "chip.faultmap",
+    "InputError": "errors",
+    "Mapping": "chip.mapping",
+    "Model": "graph.model",
+    "convert": "conversion.pipeline",
+    "evaluate": "injection.evaluate",
+    "generate_faultmap": "chip.generate",
+    "quantize": "conversion.quantize",
+    "run_demo": "demo.run",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'faqonnx' has no attribute {name!r}")
+        return getattr(import_module(f"faqonnx.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

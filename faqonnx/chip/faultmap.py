@@ -1,0 +1,121 @@
+"""Which bits of one chip's weight memory are stuck, and at what."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from faqonnx.arrays import StoredArray, open_npz
+from faqonnx.errors import InputError, listing
+from faqonnx.files import PathLike, check_output, written_whole
+from faqonnx.results import Result
+from faqonnx.weight import Array
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 28
+MAX_NAME = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class FaultMap(Result):
+    """uint8 masks [rows, columns]. Bit b set in `stuck0` means that bit b of that byte always reads 0."""
+
+    stuck0: Array
+    stuck1: Array
+    chip_id: str | None = None
+    path: Path | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        source = str(self.path or "The fault map")
+        _check_masks(source, self.stuck0, self.stuck1)
+        both = self.stuck0 & self.stuck1
+        if both.any():
+            row, column = np.unravel_index(np.argmax(both > 0), both.shape)
+            raise InputError(
+                f"{source} has bits stuck at both 0 and 1, the first being bit {int(both[row, column]).bit_length() - 1}"
+                f" of row {row}, column {column}. No value is safe in such a bit: check the map, or retest the chip."
+            )
+
+    @classmethod
+    def load(cls, source: "FaultMap | PathLike") -> "FaultMap":
+        if isinstance(source, FaultMap):
+            return source
+        path = Path(source)
+        arrays = open_npz(path)
+        if "version" in arrays and (version := _scalar(arrays["version"], "version")) != str(FORMAT_VERSION):
+            raise InputError(f"{path} is a fault map of format version {version}. Upgrade faqonnx to read it.")
+        if not {"stuck0", "stuck1"} <= arrays.keys():
+            found = listing(list(arrays)) or "no arrays"
+            raise InputError(f"{path} is not a fault map: it holds {found}. Save the masks as stuck0 and stuck1.")
+        _check_masks(str(path), arrays["stuck0"], arrays["stuck1"])
+        chip_id = _scalar(arrays["chip_id"], "chip_id") if "chip_id" in arrays else None
+        return cls(arrays["stuck0"].read(), arrays["stuck1"].read(), chip_id, path)
+
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        check_output(path, force=force)
+        arrays = {"stuck0": self.stuck0, "stuck1": self.stuck1, "version": np.array(FORMAT_VERSION)}
+        if self.chip_id:
+            arrays["chip_id"] = np.array(self.chip_id)
+        with written_whole(path) as file:
+            np.savez_compressed(file, allow_pickle=False, **arrays)
+
+    @property
+    def name(self) -> str:
+        return self.chip_id or (self.path.stem if self.path else "chip")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.stuck0.shape
+        return rows, columns
+
+    @property
+    def stuck_bits(self) -> int:
+        return int(np.bitwise_count(self.stuck0 | self.stuck1).sum())
+
+    @property
+    def rate(self) -> float:
+        return self.stuck_bits / (8 * self.stuck0.size)
+
+    @property
+    def digest(self) -> str:
+        """SHA-256 of the shape and the masks, whatever the file's name or compression."""
+        digest = hashlib.sha256("{}x{}".format(*self.shape).encode())
+        digest.update(self.stuck0.tobytes())
+        digest.update(self.stuck1.tobytes())
+        return digest.hexdigest()
+
+    def figures(self) -> dict[str, Any]:
+        rows, columns = self.shape
+        return {"chip": self.name, "rows": rows, "columns": columns, "sha256": self.digest} | self.named(
+            "stuck_bits", "rate"
+        )
+
+
+def check_buffer(rows: int, columns: int) -> None:
+    if rows < 1 or columns < 1 or rows * columns > MAX_BYTES:
+        raise InputError(
+            f"A buffer of {rows} x {columns} bytes is out of range. Give at least one row and one column,"
+            f" and at most {MAX_BYTES >> 20} MiB in all."
+        )
+
+
+def _check_masks(source: str, stuck0: Array | StoredArray, stuck1: Array | StoredArray) -> None:
+    for name, mask in (("stuck0", stuck0), ("stuck1", stuck1)):
+        if mask.dtype != np.uint8 or len(mask.shape) != 2:
+            raise InputError(
+                f"{source}: {name} is {mask.dtype} {list(mask.shape)}. Save it as uint8 [rows, columns],"
+                " one mask of eight bits for each byte of the buffer."
+            )
+    if stuck0.shape != stuck1.shape:
+        shapes = f"stuck0 is {list(stuck0.shape)} but stuck1 is {list(stuck1.shape)}"
+        raise InputError(f"{source}: {shapes}. Give both the shape of the buffer.")
+    check_buffer(*stuck0.shape)
+
+
+def _scalar(array: StoredArray, name: str) -> str:
+    if array.size != 1 or array.dtype.itemsize > 4 * MAX_NAME:
+        raise InputError(f"{array.path}: {name} is not one short value. Save it as one string or number.")
+    value = array.read().item()
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -1,0 +1,168 @@
+"""An accelerator's memory layout: a default layout, and rules for the layers that differ."""
+
+import hashlib
+import json
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from faqonnx.arrays import open_npz
+from faqonnx.chip.layout import Layout
+from faqonnx.chip.placement import Placement
+from faqonnx.errors import InputError, blame, listing
+from faqonnx.files import PathLike
+from faqonnx.weight import Array, Weight
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 20
+PRESETS = Path(__file__).with_name("presets")
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """`keys` is the content of a mapping file. Build one with `load` or `from_keys`, which check it."""
+
+    name: str
+    keys: dict[str, Any]
+    path: Path | None = field(default=None, compare=False)
+
+    @classmethod
+    def load(cls, source: "Mapping | PathLike") -> "Mapping":
+        """A preset by its name, or a TOML file."""
+        if isinstance(source, Mapping):
+            return source
+        presets = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
+        if isinstance(source, str) and (name := source.lower()) in presets:
+            return cls(name, tomllib.loads(presets[name].read_text()))
+        path = Path(source)
+        remedy = f"Give a TOML file or one of the presets {', '.join(presets)}."
+        with blame(f"Cannot read the mapping {path}", remedy, OSError, ValueError, RecursionError):
+            if path.stat().st_size > MAX_BYTES:
+                raise InputError(f"The mapping {path} is over {MAX_BYTES >> 20} MiB. Put address lists in `addresses`.")
+            keys = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return cls.from_keys(path.stem, keys, path)
+
+    @classmethod
+    def from_keys(cls, name: str, keys: dict[str, Any], path: Path | None = None) -> "Mapping":
+        from faqonnx.chip.schema import check_keys  # pydantic is slow to import, and presets need no check
+
+        try:
+            if keys.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+                raise InputError(f"it has format version {keys['version']}. Upgrade faqonnx to read it.")
+            check_keys(keys)
+            mapping = cls(name, keys, path)
+            for rule in [{}, *mapping.rules]:
+                mapping._layout([rule])
+        except InputError as error:
+            raise InputError(f"Mapping {path or name}: {error}") from error
+        return mapping
+
+    @property
+    def rules(self) -> list[dict[str, Any]]:
+        return list(self.keys.get("layers", []))
+
+    @property
+    def address_files(self) -> list[Path]:
+        return [self._beside(table["addresses"]) for table in [self.keys, *self.rules] if "addresses" in table]
+
+    @property
+    def digest(self) -> str:
+        """SHA-256 of the keys and of any address files, whatever the comments or the file's name."""
+        digest = hashlib.sha256(json.dumps(self.keys | {"version": FORMAT_VERSION}, sort_keys=True).encode())
+        for path in self.address_files:
+            for name, array in sorted(open_npz(path).items()):
+                digest.update(name.encode())
+                for chunk in array.chunks(64):
+                    digest.update(chunk.astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def place(
+        self, weights: Sequence[Weight], buffer: tuple[int, int], protect: Sequence[str] = ()
+    ) -> dict[str, Placement]:
+        """Place the layers, in graph order. Protected ones lie elsewhere: they take no room, and are left out."""
+        protected = {name for pattern in protect for name in matching(weights, pattern, "--protect")}
+        rules = [(rule, self._selected(rule, weights)) for rule in self.rules]
+        placements: dict[str, Placement] = {}
+        ends: dict[object, int] = {}
+        for weight in weights:
+            layout = self._layout([rule for rule, names in rules if weight.name in names])
+            if layout.protected or weight.name in protected:
+                continue
+            if layout.addresses:
+                plain = Layout(code=layout.code, bits=layout.bits, symmetric=layout.symmetric)
+                addresses = _addresses(self._beside(layout.addresses), weight, plain, buffer)
+                length = weight.size * plain.slot_bits(weight) // 8
+                placements[weight.name] = Placement(weight, plain, buffer, int(addresses.min()), length, addresses)
+                continue
+            region = layout.banks, layout.base
+            start = ends.get(region, layout.base) if layout.placement == "follow" else layout.base
+            start += -start % layout.align
+            length = -(-layout.slots(weight, buffer)[2] * layout.slot_bits(weight) // 8)
+            ends[region] = start + length
+            needed, capacity = start + length + max(layout.copies), layout.capacity(buffer)
+            if needed > capacity and not layout.wrap:
+                raise InputError(
+                    f"The model does not fit: layer {weight.name} ends at byte {needed} of {capacity}. Check the fault"
+                    " map's size, or set wrap = true in the mapping if the buffer is refilled as the model runs."
+                )
+            placements[weight.name] = Placement(weight, layout, buffer, start, length)
+        return placements
+
+    def _layout(self, rules: list[dict[str, Any]]) -> Layout:
+        keys = {key: value for table in [self.keys, *rules] for key, value in table.items()}
+        return Layout(**{key: _frozen(keys[key]) for key in keys.keys() - {"version", "layers", "match", "kind"}})
+
+    def _selected(self, rule: dict[str, Any], weights: Sequence[Weight]) -> set[str]:
+        """A rule by kind alone describes the hardware and may go unused. One with `match` must find a layer."""
+        names = {weight.name for weight in weights if rule.get("kind", weight.kind) == weight.kind}
+        if "match" in rule:
+            names &= set(matching(weights, rule["match"], f"In mapping {self.name}, match ="))
+            if not names:
+                raise InputError(
+                    f"In mapping {self.name}, no {rule['kind']} layer matches {rule['match']}. Mend the rule."
+                )
+        return names
+
+    def _beside(self, name: str) -> Path:
+        return (self.path.parent if self.path else Path()) / name
+
+
+def matching(weights: Sequence[Weight], pattern: str, option: str) -> list[str]:
+    """The layers that `first`, `last`, or a glob on the layer's or its tensor's name picks."""
+    if pattern.lower() in ("first", "last"):
+        return [weights[0 if pattern.lower() == "first" else -1].name]
+    names = [
+        weight.name
+        for weight in weights
+        if any(name == pattern or fnmatchcase(name, pattern) for name in (weight.name, weight.tensor))
+    ]
+    if not names:
+        layers = listing([weight.name for weight in weights])
+        raise InputError(f"{option} '{pattern}' matches no layer. Use first, last or a glob on these names: {layers}.")
+    return names
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _addresses(path: Path, weight: Weight, layout: Layout, buffer: tuple[int, int]) -> Array:
+    arrays = open_npz(path)
+    array = arrays.get(weight.name) or arrays.get(weight.tensor)
+    if array is None:
+        raise InputError(f"{path} has no addresses for layer {weight.name}. Add an array of that name.")
+    shape = weight.filters, weight.inputs
+    fits = array.shape[-2:] == shape or array.shape == (weight.filters, weight.channels, *weight.kernel)
+    if array.dtype.kind not in "iu" or not fits or not 0 < array.size <= 64 * weight.size:
+        raise InputError(
+            f"{path}: the addresses of {weight.name} are {array.dtype} {list(array.shape)}. Give integers"
+            f" [filters, inputs] = {list(shape)}, with up to 64 copies on an axis before those."
+        )
+    addresses = array.read().reshape(-1, *shape)
+    last = layout.capacity(buffer) - layout.slot_bits(weight) // 8
+    if addresses.min() < 0 or addresses.max() > last:
+        raise InputError(f"{path}: layer {weight.name} has an address outside 0 to {last}. Check the fault map's size.")
+    return addresses

@@ -1,0 +1,1 @@
+"""The conversion methods, as functions on arrays, and the pipeline that applies them."""

@@ -1,0 +1,74 @@
+"""What a conversion did."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from faqonnx.graph.model import Model
+from faqonnx.graph.provenance import Provenance
+from faqonnx.results import Result
+from faqonnx.weight import Array, blocks
+
+
+@dataclass(frozen=True)
+class LayerConversion:
+    """Errors are the RMS distance of the codes that the chip reads from the original ones, over the RMS of those."""
+
+    name: str
+    method: str
+    weights: int
+    faulty: int = 0
+    changed: int = 0
+    error_before: float = 0.0
+    error_after: float = 0.0
+    note: str = ""  # why the method is simpler than the one asked for
+
+
+@dataclass(frozen=True)
+class Conversion(Result):
+    model: Model = field(repr=False)
+    provenance: Provenance
+    layers: list[LayerConversion] = field(repr=False)
+    float_layers: list[str]
+    channels_moved: int
+    output: Path | None
+
+    @property
+    def weights(self) -> int:
+        """All stored weights, those of protected layers too."""
+        return sum(layer.weights for layer in self.layers)
+
+    @property
+    def faulty(self) -> int:
+        return sum(layer.faulty for layer in self.layers)
+
+    @property
+    def changed(self) -> int:
+        """Weights with a new value. Moving with a channel does not count."""
+        return sum(layer.changed for layer in self.layers)
+
+    @property
+    def error_before(self) -> float:
+        return math.sqrt(sum(layer.weights * layer.error_before**2 for layer in self.layers) / self.weights)
+
+    @property
+    def error_after(self) -> float:
+        return math.sqrt(sum(layer.weights * layer.error_after**2 for layer in self.layers) / self.weights)
+
+    def figures(self) -> dict[str, Any]:
+        record = self.provenance
+        totals = ("weights", "faulty", "changed", "channels_moved", "error_before", "error_after", "output")
+        head = {"method": record.method, "chip": record.chip, "mapping": record.mapping, "protected": record.protected}
+        return head | self.named(*totals, "float_layers", "layers")
+
+
+def distance(codes: Array, others: Array) -> float:
+    """The Euclidean distance between codes and others that broadcast against them."""
+    others = np.broadcast_to(others, codes.shape)
+    if not codes.flags.c_contiguous:
+        codes, others = codes.T, others.T
+    differences = (np.subtract(codes[block], others[block], dtype=np.float32).ravel() for block in blocks(*codes.shape))
+    return math.sqrt(sum(float(np.einsum("i,i", difference, difference)) for difference in differences))

@@ -1,0 +1,35 @@
+"""One random chip, and the bundled model on it with each method."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from faqonnx.chip.generate import generate_faultmap
+from faqonnx.conversion.pipeline import convert
+from faqonnx.injection.evaluate import evaluate
+from faqonnx.results import Result
+
+MODEL = Path(__file__).with_name("digits.onnx")
+TEST_DATA = Path(__file__).with_name("digits_test.npz")
+TRAINING_DATA = Path(__file__).with_name("digits_train.npz")
+
+
+@dataclass(frozen=True)
+class Demo(Result):
+    weights: int
+    samples: int
+    fault_free: float | None
+    unconverted: float | None
+    nearest: float | None
+    balanced: float | None
+
+    def figures(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def run_demo(rate: float = 0.2, seed: int = 0) -> Demo:
+    chip = generate_faultmap(rate, seed)
+    healthy = evaluate(MODEL, TEST_DATA)
+    nearest, balanced = convert(MODEL, chip, method="nearest"), convert(MODEL, chip)
+    on_chip = [evaluate(model, TEST_DATA, faultmap=chip).accuracy for model in (MODEL, nearest.model, balanced.model)]
+    return Demo(balanced.weights, healthy.samples, healthy.accuracy, *on_chip)

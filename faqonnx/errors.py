@@ -1,0 +1,30 @@
+"""Mistakes that a user can mend. Any other exception is a bug of ours."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+class InputError(Exception):
+    """Bad input or usage. The message names the cause and the remedy."""
+
+
+class UnsupportedWeightError(InputError):
+    """A quantized weight is stored in a form that cannot be rewritten."""
+
+
+@contextmanager
+def blame(problem: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report what a library raises on a user's input as an InputError."""
+    try:
+        yield
+    except InputError:
+        raise
+    except kinds as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        raise InputError(f"{problem} ({' '.join(cause.split()).rstrip('.')}). {remedy}") from error
+
+
+def listing(names: Sequence[object], most: int = 6) -> str:
+    """Names for a message, cut short if there are many."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + rest

@@ -1,0 +1,1 @@
+"""The ONNX file: loading and saving, finding and writing weights, channel groups, provenance."""

@@ -1,0 +1,59 @@
+"""Keeping only the part of a graph that some tensors need."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from onnx import ModelProto, NodeProto, helper
+
+from faqonnx.graph.model import Model
+from faqonnx.graph.scope import Scope
+from faqonnx.weight import Array
+
+
+def ancestors(scope: Scope, outputs: Iterable[str], given: Collection[str] = ()) -> tuple[list[NodeProto], set[str]]:
+    """The nodes that make `outputs` from the `given` tensors, in order, and every name that takes part."""
+    names, nodes = set(), set()
+    pending = list(outputs)
+    while pending:
+        name = pending.pop()
+        node = None if name in names or name in given else scope.producers.get(name)
+        names.add(name)
+        if node is not None and id(node) not in nodes:
+            nodes.add(id(node))
+            pending += scope.needs(node)
+    return [node for node in scope.ordered if id(node) in nodes], names
+
+
+def extract(scope: Scope, examples: Mapping[str, Array], outputs: Sequence[str]) -> Model:
+    """The model that makes `outputs` from tensors like the examples, of any size. It takes only those that it needs."""
+    nodes, names = ancestors(scope, outputs, examples)
+    source = scope.model.proto
+    proto = ModelProto(
+        ir_version=max(source.ir_version, 4), opset_import=source.opset_import, functions=source.functions
+    )
+    proto.graph.name = source.graph.name
+    proto.graph.node.extend(nodes)
+    for name in sorted(names):
+        if name in examples:
+            element = helper.np_dtype_to_tensor_dtype(examples[name].dtype)
+            proto.graph.input.append(helper.make_tensor_value_info(name, element, [None] * examples[name].ndim))
+        elif name in scope.tensors and name not in scope.producers:
+            proto.graph.initializer.append(scope.tensors[name])
+    for name in outputs:
+        proto.graph.output.add(name=name)
+    return scope.model.with_proto(proto)
+
+
+def prune(model: Model) -> None:
+    """Drop the nodes and initializers that no output depends on."""
+    for scope in list(Scope(model).scopes()):
+        graph = scope.graph
+        nodes, names = ancestors(scope, [output.name for output in graph.output])
+        kept = {id(node) for node in nodes}
+        unused = scope.tensors.keys() - names
+        for place in reversed(range(len(scope.nodes))):
+            if id(scope.nodes[place]) not in kept:
+                del graph.node[place]
+        for entries in (graph.initializer, graph.input):
+            for place in reversed(range(len(entries))):
+                if entries[place].name in unused:
+                    del entries[place]

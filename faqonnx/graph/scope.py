@@ -1,0 +1,183 @@
+"""Who makes and who uses each tensor of a graph and of the subgraphs in it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from faqonnx.errors import InputError, blame
+from faqonnx.graph.model import Model, subgraphs
+from faqonnx.weight import Array
+
+KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
+
+
+class Use(NamedTuple):
+    scope: "Scope"
+    node: NodeProto | None  # None stands for the graph's outputs
+    slot: int
+
+
+class Scope:
+    """One graph. A name that it does not define belongs to a graph around it."""
+
+    def __init__(self, model: Model, graph: GraphProto | None = None, parent: "Scope | None" = None) -> None:
+        self.model = model
+        self.graph = model.proto.graph if graph is None else graph
+        self.parent = parent
+        self.nodes = list(self.graph.node)
+        self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
+        self.producers = {name: node for node in self.nodes for name in node.output if name}
+        self.inputs = [value.name for value in self.graph.input if value.name not in self.tensors]
+        self.uses: dict[str, list[Use]] = defaultdict(list)
+        self.children: dict[int, list[Scope]] = {}
+        for node in self.nodes:
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
+                self.tensors[node.output[0]] = node.attribute[0].t
+        for node in self.nodes:
+            for slot, name in enumerate(node.input):
+                self.home(name).uses[name].append(Use(self, node, slot))
+            if graphs := subgraphs(node):
+                self.children[id(node)] = [Scope(model, graph, self) for graph in graphs]
+        for slot, output in enumerate(self.graph.output):
+            self.home(output.name).uses[output.name].append(Use(self, None, slot))
+
+    def home(self, name: str) -> "Scope":
+        if self.parent is None or name in self.producers or name in self.tensors or name in self.inputs:
+            return self
+        return self.parent.home(name)
+
+    def tensor(self, name: str) -> TensorProto | None:
+        return self.home(name).tensors.get(name)
+
+    def producer(self, name: str) -> NodeProto | None:
+        return self.home(name).producers.get(name)
+
+    def users(self, name: str) -> list[Use]:
+        return self.home(name).uses.get(name, [])
+
+    def walk(self) -> Iterator[tuple["Scope", NodeProto]]:
+        """Every node after those that it depends on, and otherwise in the file's order, subgraphs included."""
+        for node in self.ordered:
+            for child in self.children.get(id(node), []):
+                yield from child.walk()
+            yield self, node
+
+    def scopes(self) -> Iterator["Scope"]:
+        yield self
+        for children in self.children.values():
+            for child in children:
+                yield from child.scopes()
+
+    def needs(self, node: NodeProto) -> list[str]:
+        """The node's inputs, and what its subgraphs take from around them."""
+        inner = [name for child in self.children.get(id(node), []) for name in child.captured]
+        return [name for name in node.input if name] + inner
+
+    @cached_property
+    def captured(self) -> list[str]:
+        names = [name for node in self.nodes for name in self.needs(node)] + [out.name for out in self.graph.output]
+        return [name for name in names if self.home(name) is not self]
+
+    @cached_property
+    def ordered(self) -> list[NodeProto]:
+        """Runtimes accept nodes in any order, so some files are not sorted."""
+        done: dict[int, NodeProto] = {}
+        entered: set[int] = set()
+        stack = self.nodes[::-1]
+        while stack:
+            node = stack[-1]
+            sources = (self.producers.get(name) for name in self.needs(node))
+            waiting = [source for source in sources if source is not None and id(source) not in done]
+            if waiting and id(node) in entered:
+                raise InputError(
+                    f"{self.model.name}: the node {label(node)} depends on itself. Export the model again."
+                )
+            entered.add(id(node))
+            stack += waiting
+            if not waiting:
+                done.setdefault(id(node), stack.pop())
+        return list(done.values())
+
+    @cached_property
+    def _constants(self) -> set[str]:
+        names = {*self.tensors, *(sparse.values.name for sparse in self.graph.sparse_initializer)}
+        for node in self.ordered:
+            if not node.op_type.startswith("Random") and all(
+                name in names or (self.home(name) is not self and self.is_constant(name)) for name in self.needs(node)
+            ):
+                names.update(node.output)
+        return names
+
+    def is_constant(self, name: str) -> bool:
+        return name in self.home(name)._constants
+
+    def constant(self, name: str) -> Array | None:
+        """The value of a tensor that does not depend on the model's inputs."""
+        if (tensor := self.tensor(name)) is not None:
+            return self.model.read(tensor)
+        node = self.producer(name)
+        if node is None or not self.is_constant(name):
+            return None
+        from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
+        problem = f"{self.model.name}: cannot compute the constant {name}"
+        with blame(problem, "Fold the model's constants first.", Exception):
+            feeds = {source: self.home(name).constant(source) for source in node.input if source}
+            standard = helper.make_node(node.op_type, node.input, node.output)
+            standard.attribute.extend(node.attribute)
+            values = ReferenceEvaluator(standard, opsets={"": self.model.opset()}).run(None, feeds)
+            return np.asarray(values[list(node.output).index(name)])  # type: ignore[index]
+
+    def argument(self, node: NodeProto, slot: int, name: str, default: Any = None) -> Any:
+        """What later opsets pass as a constant input and earlier ones as an attribute. None if it is computed."""
+        if source := input_name(node, slot):
+            value = self.constant(source)
+            return None if value is None else value.tolist()
+        return attribute(node, name, default)
+
+    def unused_name(self, stem: str) -> str:
+        root = self
+        while root.parent:
+            root = root.parent
+        name, count = stem, 1
+        while name in root._names:
+            count += 1
+            name = f"{stem}_{count}"
+        root._names.add(name)
+        return name
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {
+            name
+            for scope in self.scopes()
+            for name in (*scope.tensors, *scope.producers, *scope.inputs, *(node.name for node in scope.nodes))
+        }
+
+
+def operator(node: NodeProto | None) -> str:
+    """The operator's name, with its domain unless that is one whose operators are known."""
+    if node is None:
+        return ""
+    return node.op_type if node.domain in KNOWN_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def label(node: NodeProto) -> str:
+    return node.name or (node.output[0] if node.output else node.op_type)
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(field) for field in node.attribute if field.name == name), default)
+
+
+def input_name(node: NodeProto, slot: int | None) -> str:
+    return node.input[slot] if slot is not None and slot < len(node.input) else ""
+
+
+def set_input(node: NodeProto, slot: int, name: str) -> None:
+    node.input.extend([""] * (slot + 1 - len(node.input)))
+    node.input[slot] = name

@@ -1,0 +1,1 @@
+"""onnxruntime: exact sessions, datasets and metrics."""

@@ -1,0 +1,72 @@
+"""A private copy of a model, made to compute the same on every host, with whatever weights a chip would read."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+from onnx import TensorProto
+
+from faqonnx.graph.cut import prune
+from faqonnx.graph.layer import Layer, Storage
+from faqonnx.graph.model import Model
+from faqonnx.graph.network import find_network
+from faqonnx.graph.rewrite import add_initializer, reroute
+from faqonnx.graph.scope import input_name, set_input
+from faqonnx.graph.steps import apply, restore
+from faqonnx.graph.storage import scope_type
+from faqonnx.weight import Array
+
+Change = Callable[[Layer], Array | None]
+
+
+def exact_copy(model: Model, change: Change = lambda _: None, *, unsigned: bool = True) -> Model:
+    """`change` gives a layer other codes. They go in after any Clip or QuantizeLinear, as a chip's memory holds them.
+
+    On x86 without VNNI, onnxruntime's uint8 x int8 kernels saturate and its uint8 x uint8 ones do not. So `unsigned`
+    adds 128 to int8 weights and their zero points, after `change`, which leaves their real values as they are.
+    """
+    network = find_network(Model.load(model))
+    storages: dict[Storage, list[Layer]] = defaultdict(list)
+    for layer in network.layers:
+        storages[layer.storage].append(layer)
+    for storage, layers in storages.items():
+        changes = {layer: codes for layer in layers if (codes := change(layer)) is not None}
+        shift = unsigned and _may_saturate(layers[0])
+        if changes or shift:
+            _bind(storage, changes, shift)
+        for field in layers[0].node.attribute:
+            if field.name == "accuracy_level":  # lower levels quantize the activations, each host in its own way
+                field.i = 1
+    prune(network.model)
+    return network.model
+
+
+def _may_saturate(layer: Layer) -> bool:
+    if layer.storage.code_type != TensorProto.INT8 or layer.weight.kind == "embedding" or layer.operand.on_left:
+        return False
+    if not layer.operand.integer:
+        return layer.storage.anchor_zero_point is not None
+    activation = input_name(layer.node, layer.operand.activation_zero_point) or layer.activation
+    return scope_type(layer.scope, activation) != TensorProto.INT8  # int8 x int8 is exact, and int8 x uint8 is missing
+
+
+def _bind(storage: Storage, changes: dict[Layer, Array], shift: bool) -> None:
+    codes = apply(storage.steps[: storage.anchor_step], storage.read())
+    for layer, new in changes.items():
+        codes = restore(layer.steps[storage.anchor_step :], codes, new)
+    code_type = TensorProto.UINT8 if shift else storage.code_type
+    like = TensorProto(data_type=code_type, data_location=storage.tensor.data_location)
+    anchor = storage.chain[storage.anchor]
+    name = add_initializer(anchor.scope, like, anchor.source, _shifted(codes) if shift else codes)
+    node = reroute(storage.chain[storage.anchor :], name)
+    if shift and storage.anchor_zero_point is not None:
+        zero = anchor.scope.constant(storage.grid.zero_point) if storage.grid.zero_point else None
+        if zero is None:
+            scale = anchor.scope.constant(storage.grid.scale) if node.op_type == "DequantizeLinear" else None
+            zero = np.zeros(() if scale is None else scale.shape, np.int8)
+        shifted = add_initializer(anchor.scope, TensorProto(data_type=code_type), f"{name}_zero_point", _shifted(zero))
+        set_input(node, storage.anchor_zero_point, shifted)
+
+
+def _shifted(codes: Array) -> Array:
+    return np.asarray(codes.astype(np.uint8) ^ 0x80)

@@ -1,0 +1,95 @@
+"""Running a model under onnxruntime."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+from faqonnx.errors import InputError, blame
+from faqonnx.graph.model import Model
+from faqonnx.graph.network import find_network
+from faqonnx.runtime.exact import Change, exact_copy
+from faqonnx.runtime.signature import Signature
+from faqonnx.weight import Array
+
+CPU = "CPUExecutionProvider"
+
+
+class Session:
+    """A model as it is, ready to run. `Session.exact` is the way to get results that hold on every host."""
+
+    def __init__(self, model: Model, *, provider: str = CPU, threads: int = 0, optimize: bool = True) -> None:
+        self.name = model.name
+        self.signature = Signature.of(model)
+        provider = find_provider(provider)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # failures arrive as exceptions
+        options.intra_op_num_threads = threads
+        # Otherwise DequantizeLinear + MatMul becomes a kernel that quantizes float activations as well.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        # Otherwise idle threads spin on, and take the cores from whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # This pass would quantize layers that the model keeps in float, into kernels that may saturate.
+        disabled = ["WeightBiasQuantization"] if find_network(model).float_layers else []
+        source: bytes | Path
+        if model.has_external_data:
+            self._folder = tempfile.TemporaryDirectory(prefix="faqonnx-", ignore_cleanup_errors=True)
+            source = Path(self._folder.name, "model.onnx")
+            Model.load(model).save(source)
+        else:
+            source = model.proto.SerializeToString()
+        with blame(f"onnxruntime cannot load {model.name}", "Check that the model runs there.", Exception):
+            self._session = onnxruntime.InferenceSession(
+                source, options, [provider], disabled_optimizers=disabled, enable_fallback=False
+            )
+        if provider not in self._session.get_providers():
+            raise InputError(f"The provider {provider} is installed but did not start. Check its device and libraries.")
+        self.outputs = [output.name for output in model.proto.graph.output]
+
+    @classmethod
+    def exact(
+        cls, model: Model, change: Change = lambda _: None, *, provider: str = CPU, threads: int = 0
+    ) -> "Session":
+        unsigned = find_provider(provider) == CPU and host_saturates()
+        return cls(exact_copy(model, change, unsigned=unsigned), provider=provider, threads=threads)
+
+    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> list[Array]:
+        with blame(f"{self.name} does not run on this data", "Check the data's shapes and values.", Exception):
+            return list(self._session.run(outputs, inputs))
+
+
+def find_provider(name: str) -> str:
+    """`cuda` stands for CUDAExecutionProvider. onnxruntime itself would fall back to the CPU with only a warning."""
+    available: list[str] = onnxruntime.get_available_providers()
+    for provider in available:
+        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
+            return provider
+    raise InputError(
+        f"The provider {name} is missing from this onnxruntime, which has {', '.join(available)}."
+        " Choose one of those, or install the build of onnxruntime that has it."
+    )
+
+
+@cache
+def host_saturates() -> bool:
+    """Whether uint8 x int8 sums overflow 16 bits on this processor. Where they do not, they are twice as fast."""
+    channels = 32
+    stored = {"scale": np.float32(1), "wide": np.float32(255 * 127), "zero": np.uint8(0), "signed_zero": np.int8(0)}
+    weights = {"conv": (channels, channels, 1, 1), "matmul": (channels, channels)}
+    arrays = stored | {name: np.full(shape, 127, np.int8) for name, shape in weights.items()}
+    nodes = [
+        helper.make_node(kind, ["x", "scale", "zero", name, "scale", "signed_zero", "wide", "zero"], [f"{name}_sum"])
+        for kind, name in (("QLinearConv", "conv"), ("QLinearMatMul", "matmul"))
+    ]
+    values = [helper.make_tensor_value_info(name, TensorProto.UINT8, None) for name in ("x", "conv_sum", "matmul_sum")]
+    tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()]
+    graph = helper.make_graph(nodes, "probe", values[:1], values[1:], tensors)
+    model = Model.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8))
+    sums = Session(model, threads=1).run({"x": np.full((1, channels, 4, channels), 255, np.uint8)})
+    return any((result != channels).any() for result in sums)

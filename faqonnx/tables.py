@@ -1,0 +1,32 @@
+"""Tables as people and spreadsheets save them."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from faqonnx.errors import InputError, blame
+
+MAX_BYTES = 1 << 30
+_SEPARATORS = ",;\t|"
+
+
+def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with its line number. Cells are stripped, and empty ones at the end dropped."""
+    with blame(f"Cannot read {path}", "Give a text file saved as UTF-8.", OSError, UnicodeError, csv.Error):
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Split it.")
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            # csv.Sniffer goes wrong on a title or a short header, so the separator on most lines wins.
+            lines = list(islice(filter(str.strip, file), 200))
+            votes = Counter(separator for separator in _SEPARATORS for line in lines if separator in line)
+            separator, count = (votes.most_common(1) or [(" ", 0)])[0]
+            file.seek(0)
+            reader = csv.reader(file, delimiter=separator if 2 * count >= len(lines) else " ", skipinitialspace=True)
+            for row in reader:
+                cells = [cell.strip() for cell in row]
+                while cells and not cells[-1]:
+                    cells.pop()
+                if cells:
+                    yield reader.line_num, cells

@@ -1,0 +1,109 @@
+"""What the chip and the graph have in common: a layer's weights as integer codes [filters, inputs]."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Encoding = Literal["native", "twos_complement", "offset_binary", "sign_magnitude"]
+Kind = Literal["conv", "grouped", "depthwise", "transposed", "matmul", "recurrent", "embedding"]
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """The codes that a weight may take, and the bits that stand for them in memory.
+
+    Codes are always the tensor's own numbers. An encoding other than `native` stores their distance from `middle`.
+    """
+
+    bits: int
+    signed: bool
+    low: int
+    high: int
+    encoding: Encoding = "native"
+
+    @classmethod
+    def full(cls, bits: int, signed: bool) -> "NumberFormat":
+        low = -(1 << bits - 1) if signed else 0
+        return cls(bits, signed, low, low + (1 << bits) - 1)
+
+    @classmethod
+    def narrowest(cls, low: int, high: int, signed: bool) -> "NumberFormat":
+        """The fewest bits that hold low..high: -7..7 is four."""
+        bits = max(high.bit_length(), max(-low - 1, 0).bit_length()) + signed
+        return cls(max(bits, 2), signed, low, high)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The smallest numpy type that holds the codes."""
+        return np.dtype(f"{'i' if self.signed else 'u'}{-(-self.bits // 8)}")
+
+    @property
+    def sign_bit(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def middle(self) -> int:
+        return 0 if self.signed else self.sign_bit
+
+    @property
+    def inverts_sign_bit(self) -> bool:
+        """Whether the stored bits differ from offset binary, in which they rise with the code, by the top bit."""
+        return self.encoding == "twos_complement" or (self.encoding == "native" and self.signed)
+
+    def encode(self, codes: Array) -> Array:
+        """The bits in memory, as unsigned integers."""
+        unsigned = np.dtype(f"u{self.dtype.itemsize}")
+        if self.encoding == "sign_magnitude":
+            distance = codes.astype(np.int32) - self.middle
+            return np.where(distance < 0, self.sign_bit - distance, distance).astype(unsigned)
+        own = codes.astype(unsigned) & (1 << self.bits) - 1
+        return np.asarray(own if self.inverts_sign_bit == self.signed else own ^ self.sign_bit)
+
+    def decode(self, stored: Array) -> Array:
+        if self.encoding == "sign_magnitude":
+            magnitude = (stored & self.sign_bit - 1).astype(np.int32)
+            return (np.where(stored & self.sign_bit, -magnitude, magnitude) + self.middle).astype(self.dtype)
+        offset = stored ^ self.sign_bit if self.inverts_sign_bit else stored
+        return (offset - self.sign_bit if self.signed else offset).astype(self.dtype)
+
+    def __str__(self) -> str:
+        full = self.full(self.bits, self.signed)
+        limits = "" if (self.low, self.high) == (full.low, full.high) else f" {self.low}..{self.high}"
+        encoding = "" if self.encoding == "native" else f" {self.encoding}"
+        return f"{'' if self.signed else 'u'}int{self.bits}{limits}{encoding}"
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The shape and number format of one layer's weights. The codes travel beside it, one layer at a time."""
+
+    name: str
+    tensor: str
+    kind: Kind
+    format: NumberFormat
+    filters: int
+    channels: int  # that one filter reads
+    kernel: tuple[int, ...] = ()
+    groups: int = 1
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def inputs(self) -> int:
+        return self.channels * self.taps
+
+    @property
+    def size(self) -> int:
+        return self.filters * self.inputs
+
+
+def blocks(rows: int, width: int, elements: int = 1 << 16) -> list[slice]:
+    """Ranges of rows that are small enough to be worked on in the processor's cache."""
+    step = max(1, elements // max(width, 1))
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]

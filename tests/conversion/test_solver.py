@@ -1,0 +1,58 @@
+from itertools import product
+
+import numpy as np
+import pytest
+
+from faqonnx import Mapping, generate_faultmap
+from faqonnx.conversion.prior import Moments
+from faqonnx.conversion.solver import solve
+from faqonnx.weight import NumberFormat, Weight
+
+ONE = np.ones((1, 1), np.float32)
+
+
+def problem(filters, channels, kernel, bits=8, groups=1):
+    random = np.random.default_rng(0)
+    weight = Weight("layer", "w", "conv", NumberFormat.full(bits, True), filters, channels, kernel, groups)
+    samples = random.normal(size=(200, 3)) @ random.normal(size=(3, channels * groups)) + random.random(
+        channels * groups
+    )
+    curvature = Moments.measure(samples.clip(0).astype(np.float32)).curvature(weight)
+    chip = generate_faultmap(0.15, 0)
+    cells = Mapping.load("tpu").place([weight], chip.shape)["layer"].cells(chip)
+    return np.rint(random.normal(size=(filters, weight.inputs)) * 2**bits / 10).astype(np.float32), cells, curvature
+
+
+def dense(curvature, group):
+    directions, taps = curvature.directions[group], len(curvature.kernel)
+    gains = (curvature.strengths - curvature.floors)[group]
+    return np.kron(np.eye(len(directions) // taps), curvature.kernel) + directions * gains @ directions.T
+
+
+@pytest.mark.parametrize(("channels", "kernel", "groups"), [(40, (3, 3), 1), (1, (5, 5), 4), (3, (2,), 2), (70, (), 1)])
+def test_the_quick_inverse_is_the_dense_one(channels, kernel, groups):
+    targets, _, curvature = problem(8, channels, kernel, groups=groups)
+    errors = targets.reshape(groups, -1, targets.shape[1])
+    for group in range(groups):
+        hessian = dense(curvature, group)
+        expected = np.linalg.solve(hessian + 0.3 * np.eye(len(hessian)), 0.3 * errors[group].T).T
+        assert np.allclose(curvature.shrink(errors, 0.3)[group], expected, atol=2e-2)
+        assert np.allclose(curvature.loss(errors)[group], (errors[group] @ hessian * errors[group]).sum(1), rtol=1e-3)
+
+
+def test_the_solver_closes_most_of_the_gap_between_rounding_and_the_optimum():
+    targets, cells, curvature = problem(40, 1, (2, 2), bits=4)
+    codes, _ = solve(targets, ONE, cells, curvature, np.geomspace(0.2, 4, 8))
+    every = np.array(list(product(range(-8, 8), repeat=4)), np.int8)
+
+    def loss(codes, target):
+        errors = (codes - target) * curvature.units[0]
+        return (errors @ dense(curvature, 0) * errors).sum(-1)
+
+    best = []
+    for filter, target in enumerate(targets):
+        valid = (cells.select(np.full(len(every), filter)).read_back(every) == every).all(1)
+        best.append(loss(every[valid], target).min())
+    ours, rounded = loss(codes, targets), loss(cells.nearest(targets.astype(np.int8)), targets)
+    assert (ours <= rounded + 1e-4).all()
+    assert ours.sum() - sum(best) < 0.3 * (rounded.sum() - sum(best))
