@@ -82,6 +82,7 @@ class Cells:
 
     def squared_errors(self) -> tuple[Array, Array]:
         """Each cell's pattern number, as a tile, and what `nearest` costs [patterns, a code's byte]. Up to 8 bits."""
+        self.require_usable()
         lookup = table(self.format, 1)
         starts, patterns = np.unique(lookup.row_starts(self.stuck0, self.stuck1), return_inverse=True)
         byte = np.arange(1 << TABLE_BITS)

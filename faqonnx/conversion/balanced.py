@@ -9,6 +9,7 @@ from faqonnx.chip.cells import Cells
 from faqonnx.conversion.prior import Moments
 from faqonnx.conversion.probes import probe_moments
 from faqonnx.conversion.reorder import Importance, choose_order, weigh
+from faqonnx.conversion.result import Choice
 from faqonnx.conversion.solver import solve
 from faqonnx.conversion.threads import one_blas_thread
 from faqonnx.graph.channels import Channels, find_channels
@@ -45,18 +46,13 @@ class Prior:
         return choose_order(self._channels, self._importances, layers)
 
     @one_blas_thread()
-    def balance(
-        self, layer: Layer, codes: Array, cells: Cells, renumbering: Renumbering | None
-    ) -> tuple[Array, str, str]:
-        """New codes, the method that gave them, and why if that is not the full one."""
+    def balance(self, layer: Layer, codes: Array, cells: Cells, renumbering: Renumbering | None) -> Choice:
+        if reason := why_not_solvable(layer):
+            return Choice(cells.nearest(codes), "nearest", reason)
         weight, moments = layer.weight, self.moments(layer)
-        if weight.kind == "embedding":
-            return cells.nearest(codes), "nearest", "a lookup adds no weights up, so their errors cannot cancel"
-        if weight.taps > _MAX_TAPS:
-            return cells.nearest(codes), "nearest", f"its kernel has over {_MAX_TAPS} taps"
         moments = moments.take(renumbering.input_channels(weight)) if renumbering else moments
-        note = "" if layer.name in self.measured else "its input could not be probed, so a flat prior is used"
-        return solve(codes, layer.scales(), cells, moments.curvature(weight), _PENALTIES)[0], "balanced", note
+        note = "" if layer.name in self.measured else "its input could not be probed and a flat prior is used"
+        return Choice(solve(codes, layer.scales(), cells, moments.curvature(weight), _PENALTIES)[0], "balanced", note)
 
     @cached_property
     def _channels(self) -> Channels:
@@ -65,3 +61,9 @@ class Prior:
     @cached_property
     def _importances(self) -> dict[str, Importance]:
         return weigh(self.network.layers, self._channels, lambda layer: self.moments(layer).variance)
+
+
+def why_not_solvable(layer: Layer) -> str:
+    if layer.weight.kind == "embedding":
+        return "a lookup adds no weights up, so their errors cannot cancel"
+    return f"its kernel has over {_MAX_TAPS} taps" if layer.weight.taps > _MAX_TAPS else ""

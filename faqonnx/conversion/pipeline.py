@@ -6,22 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-import numpy as np
-
-from faqonnx.chip.cells import Cells
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping import Mapping
-from faqonnx.conversion.result import Conversion, LayerConversion, distance
+from faqonnx.conversion.result import Choice, Conversion, Damage, LayerConversion
 from faqonnx.errors import InputError
 from faqonnx.files import PathLike
-from faqonnx.graph.layer import Layer
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
 from faqonnx.graph.provenance import Provenance
 from faqonnx.graph.rewrite import by_tensor, write_codes
 from faqonnx.progress import Progress, silent
-from faqonnx.weight import Array, blocks
 
 if TYPE_CHECKING:  # `nearest` starts faster without onnxruntime and scipy
     from faqonnx.conversion.balanced import Prior
@@ -48,7 +43,9 @@ def convert(
     chip, original = Chip.load(faultmap, mapping, protect), Model.load(model)
     if output is not None:
         original.check_output(output, force=force, inputs=chip.files)
-    return Converter(original).convert(chip, method or "balanced", output, reorder=reorder, progress=progress)
+    return Converter(original).convert(
+        chip, method or "balanced", output, reorder=reorder, last=True, progress=progress
+    )
 
 
 class Converter:
@@ -80,19 +77,24 @@ class Converter:
         output: PathLike | None = None,
         *,
         reorder: bool = True,
+        last: bool = False,
         progress: Progress = silent,
     ) -> Conversion:
+        """The `last` conversion rewrites the converter's own model, which saves a copy of it."""
         if method not in get_args(Method):
             raise InputError(f"There is no method {method}. Choose from {', '.join(get_args(Method))}.")
-        originals = {layer.name: layer for layer in self.network.layers}
-        placed = chip.place(self.network.weights)
+        digest, placed = self.digest, chip.place(self.network.weights)
         cells = {name: placement.cells(chip.faultmap) for name, placement in placed.items()}
-        for own in cells.values():
-            own.require_usable()
+        damages = {
+            layer.name: Damage.measure(layer, placed[layer.name], cells[layer.name])
+            for layer in self.network.layers
+            if layer.name in placed
+        }
+        progress("Studying the model", 0, None)
         prior = self.prior if method != "nearest" and any(own.faulty for own in cells.values()) else None
         renumbering = prior.renumbering(cells) if prior and reorder else None
-        network = find_network(Model.load(self.network.model))
-        reports = {name: LayerConversion(name, "protected", layer.weight.size) for name, layer in originals.items()}
+        network = self.network if last else find_network(Model.load(self.network.model))
+        reports = {weight.name: LayerConversion(weight.name, "protected", weight.size) for weight in network.weights}
         with nullcontext() if output is None else network.model.saved_to(Path(output)):
             if renumbering:
                 renumbering.apply(network)
@@ -102,37 +104,19 @@ class Converter:
                 changes = {}
                 for layer in layers:
                     codes, own = layer.codes(), cells[layer.name]
-                    placed[layer.name].require_fit(codes)
-                    new, used, note = (
-                        prior.balance(layer, codes, own, renumbering) if prior else (own.nearest(codes), method, "")
+                    choice = (
+                        prior.balance(layer, codes, own, renumbering) if prior else Choice(own.nearest(codes), method)
                     )
-                    reports[layer.name] = _report(originals[layer.name], own, codes, new, used, note, bool(renumbering))
-                    changes[layer] = new
+                    reports[layer.name] = damages[layer.name].after(layer.name, codes, choice)
+                    changes[layer] = choice.codes
                 if any(reports[layer.name].changed for layer in layers):
                     write_codes(changes)
+            moved = renumbering.moved if renumbering else 0
+            faultmap, mapping = chip.faultmap, chip.mapping
+            hardware = faultmap.name, faultmap.digest, mapping.name, mapping.keys, mapping.digest
             provenance = Provenance(
-                method,
-                self.digest,
-                chip.faultmap.name,
-                chip.faultmap.digest,
-                chip.mapping.name,
-                chip.mapping.keys,
-                chip.mapping.digest,
-                [name for name in originals if name not in cells],
-                bool(renumbering and renumbering.moved),
+                method, digest, *hardware, [name for name in reports if name not in cells], moved > 0
             )
             provenance.write(network.model)
-        moved, path = renumbering.moved if renumbering else 0, None if output is None else Path(output)
+        path = None if output is None else Path(output)
         return Conversion(network.model, provenance, list(reports.values()), network.float_layers, moved, path)
-
-
-def _report(
-    original: Layer, cells: Cells, codes: Array, new: Array, method: str, note: str, moved: bool
-) -> LayerConversion:
-    unmoved = original.codes() if moved else codes
-    signal = distance(unmoved, original.zero_points()) or codes.size**0.5
-    before, after = distance(unmoved, cells.read_back(unmoved)) / signal, distance(codes, new) / signal
-    changed = sum(
-        int(np.count_nonzero(codes[part] != new[part])) for part in blocks(len(codes), codes.shape[1], 1 << 24)
-    )
-    return LayerConversion(original.name, method, codes.size, cells.faulty, changed, before, after, note)

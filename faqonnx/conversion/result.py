@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from faqonnx.chip.cells import Cells
+from faqonnx.chip.placement import Placement
+from faqonnx.graph.layer import Layer
 from faqonnx.graph.model import Model
 from faqonnx.graph.provenance import Provenance
 from faqonnx.results import Result
@@ -25,6 +28,34 @@ class LayerConversion:
     error_before: float = 0.0
     error_after: float = 0.0
     note: str = ""  # why the method is simpler than the one asked for
+
+
+class Choice(NamedTuple):
+    """One layer's new codes, the method that gave them, and why if that is not the full one."""
+
+    codes: Array
+    method: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What a chip does to a layer that is not converted."""
+
+    faulty: int
+    norm: float
+    error: float
+
+    @classmethod
+    def measure(cls, layer: Layer, placement: Placement, cells: Cells) -> "Damage":
+        codes = layer.codes()
+        placement.require_fit(codes)
+        norm = distance(codes, layer.zero_points()) or codes.size**0.5
+        return cls(cells.faulty, norm, distance(codes, cells.read_back(codes)) / norm)
+
+    def after(self, name: str, codes: Array, choice: Choice) -> LayerConversion:
+        changed, error = int(np.count_nonzero(codes != choice.codes)), distance(codes, choice.codes) / self.norm
+        return LayerConversion(name, choice.method, codes.size, self.faulty, changed, self.error, error, choice.note)
 
 
 @dataclass(frozen=True)

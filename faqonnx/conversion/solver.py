@@ -63,6 +63,7 @@ def solve(targets: Array, scales: Array, cells: Cells, curvature: Curvature, pen
     """
     (filters, inputs), (groups, _, rank) = targets.shape, curvature.directions.shape
     per_group = filters // groups
+    cells.require_usable()
     codes, losses = np.empty(targets.shape, cells.format.dtype), np.empty(filters, np.float32)
     block = max(1 << 16, min(rank, 64) * inputs // 2)  # enough rows to pay for reading the directions
 
