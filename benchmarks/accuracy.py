@@ -1,36 +1,43 @@
 """Top-1 points lost against the fault-free int8 model, as the mean of five chips with no layer protected.
 
-python benchmarks/accuracy.py
+python benchmarks/accuracy.py balanced|calibrated
 """
 
+import sys
+import time
 from statistics import mean
 
+import numpy as np
 from common import CASES, heading, row
 
 import faqonnx
 
-RATES = {"ResNet-20": [0.04, 0.1, 0.2], "ResNet-18": [0.04, 0.1], "MobileNetV2": [0.01, 0.04]}
+RATES = {
+    "balanced": {"ResNet-20": [0.04, 0.1, 0.2], "ResNet-18": [0.04, 0.1], "MobileNetV2": [0.01, 0.04]},
+    "calibrated": {"ResNet-20": [0.1, 0.2, 0.3], "ResNet-18": [0.1], "MobileNetV2": [0.04, 0.1]},
+}
 SEEDS = range(5)
+CIFAR_SAMPLES = 256
 
 
-def main() -> None:
-    heading("Model", "Fault-free", "Rate", "nearest (the paper)", "balanced")
-    for name, rates in RATES.items():
-        model, test = CASES[name].model, faqonnx.Dataset.load(CASES[name].test, "imagenet")
-        healthy = 100 * faqonnx.evaluate(model, test).accuracy
+def main(method: str) -> None:
+    heading("Model", "Fault-free", "Rate", "nearest (the paper)", method, "Seconds")
+    for name, rates in RATES[method].items():
+        case = CASES[name]
+        test = faqonnx.Dataset.load(case.test, "imagenet")
+        samples = {"images": np.load(case.calibration)["images"][:CIFAR_SAMPLES]} if case.calibration.is_file() else case.calibration
+        options = {"data": samples, "preprocess": "imagenet"} if method == "calibrated" else {}
+        healthy = faqonnx.evaluate(case.model, test).accuracy
         for rate in rates:
-            chips = [faqonnx.generate_faultmap(rate, seed) for seed in SEEDS]
-            lost = [
-                mean(
-                    healthy
-                    - 100
-                    * faqonnx.evaluate(faqonnx.convert(model, chip, method=method).model, test, faultmap=chip).accuracy
-                    for chip in chips
-                )
-                for method in ("nearest", "balanced")
-            ]
-            row(name, healthy, f"{rate:.0%}", *lost)
+            runs = []
+            for chip in (faqonnx.generate_faultmap(rate, seed) for seed in SEEDS):
+                start = time.perf_counter()
+                ours = faqonnx.convert(case.model, chip, **options).model
+                seconds = time.perf_counter() - start
+                models = faqonnx.convert(case.model, chip, method="nearest").model, ours
+                runs.append([*(100 * (healthy - faqonnx.evaluate(model, test, faultmap=chip).accuracy) for model in models), seconds])
+            row(name, 100 * healthy, f"{rate:.0%}", *map(mean, zip(*runs, strict=True)))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

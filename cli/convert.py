@@ -20,9 +20,12 @@ if TYPE_CHECKING:
 @options.output("The converted model.  [default: MODEL.CHIP.onnx, beside the model]", required=False)
 @click.option(
     "--method",
-    type=click.Choice(["nearest", "balanced"], case_sensitive=False),
-    help="nearest is the paper's FAQ. balanced, the default, makes each filter's errors cancel.",
+    type=click.Choice(["nearest", "balanced", "calibrated"], case_sensitive=False),
+    help="nearest is the paper's FAQ. balanced, the default without --data, makes each filter's errors cancel."
+    " calibrated, the default with --data, also repairs each layer's output.",
 )
+@options.data("Unlabelled samples to calibrate on", required=False)
+@options.keep
 @options.hardware()
 @click.option(
     "--reorder/--no-reorder", default=True, help="Renumber channels so that they meet the cells that suit them."
@@ -59,5 +62,18 @@ def conversion_rows(result: "Conversion") -> list[Row]:
             "Weight error",
             f"{result.error_before:.1%} before, {result.error_after:.1%} after (RMS, as the chip reads them)",
         ),
+        *held_back_rows(result),
         ("Written to", str(result.output)),
     ]
+
+
+def held_back_rows(result: "Conversion") -> list[Row]:
+    if result.held_back is None or result.data_free is None:
+        return []
+    rows = [("Data", f"{result.samples:,} samples, of which {result.held_back.samples:,} were held back")]
+    for name, likeness in (("Held back", result.held_back), ("Without data", result.data_free)):
+        agreement = "" if likeness.agreement is None else f"agreement {likeness.agreement:.1%}, "
+        rows.append((name, f"{agreement}cosine {likeness.cosine:.4f}, SQNR {likeness.sqnr_db:.1f} dB against the original"))
+    if result.provenance.method == "balanced":
+        rows.append(("Note", "Calibration did worse on those samples, so this is the result without data."))
+    return rows

@@ -64,3 +64,4 @@ def output(help: str, required: bool = True) -> Decorator:
 model = click.argument("model", type=FILE)
 classes = click.option("--classes", type=FILE, help="The class names in the model's order, one a line.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+keep = click.option("--keep", default="", metavar="bias,scales", help="Do not refit these.")

@@ -8,6 +8,7 @@ from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping import Mapping
 from faqonnx.chip.placement import Placement
 from faqonnx.files import PathLike
+from faqonnx.text import split_list
 from faqonnx.weight import Weight
 
 
@@ -22,9 +23,7 @@ class Chip:
         cls, faultmap: FaultMap | PathLike, mapping: Mapping | PathLike = "tpu", protect: str | Sequence[str] = ()
     ) -> "Chip":
         """`protect` is a list of patterns, or one string of them with commas between."""
-        if isinstance(protect, str):
-            protect = [pattern.strip() for pattern in protect.split(",") if pattern.strip()]
-        return cls(FaultMap.load(faultmap), Mapping.load(mapping), tuple(protect))
+        return cls(FaultMap.load(faultmap), Mapping.load(mapping), tuple(split_list(protect)))
 
     @property
     def files(self) -> list[Path | None]:

@@ -30,6 +30,8 @@ class FaultMap(Result):
     def __post_init__(self) -> None:
         source = str(self.path or "The fault map")
         _check_masks(source, self.stuck0, self.stuck1)
+        if len(self.chip_id or "") > MAX_NAME:
+            raise InputError(f"The chip's name has over {MAX_NAME} letters. Give a shorter one.")
         both = self.stuck0 & self.stuck1
         if both.any():
             row, column = np.unravel_index(np.argmax(both > 0), both.shape)

@@ -1,5 +1,7 @@
 """The method that needs no data: errors are made to cancel under a prior on each layer's input."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,18 +9,21 @@ import numpy as np
 
 from faqonnx.chip.cells import Cells
 from faqonnx.conversion.prior import Moments
-from faqonnx.conversion.probes import probe_moments
+from faqonnx.conversion.probes import probes
 from faqonnx.conversion.reorder import Importance, choose_order, weigh
 from faqonnx.conversion.result import Choice
-from faqonnx.conversion.solver import solve
+from faqonnx.conversion.solver import Solver
 from faqonnx.conversion.threads import one_blas_thread
 from faqonnx.graph.channels import Channels, find_channels
 from faqonnx.graph.layer import Layer
 from faqonnx.graph.network import Network
 from faqonnx.graph.renumber import Renumbering
+from faqonnx.errors import InputError
+from faqonnx.runtime.walk import Walk, activation_tensors
 from faqonnx.weight import Array
 
 _PENALTIES = np.geomspace(0.2, 4, 8)
+_MAX_ROWS = 2048  # positions that one layer's moments are measured on
 _MAX_TAPS = 1024  # the taps' correlation is a dense matrix
 
 
@@ -30,15 +35,34 @@ class Prior:
     measured: dict[str, Moments]
 
     @classmethod
-    @one_blas_thread()
     def probed(cls, network: Network) -> "Prior":
-        return cls(network, probe_moments(network))
+        try:
+            return cls.measure(network, probes(network))
+        except InputError:  # the model does not run here, or not on made-up inputs
+            return cls(network, {})
+
+    @classmethod
+    @one_blas_thread()
+    def measure(cls, network: Network, batches: Sequence[dict[str, Array]]) -> "Prior":
+        walk, random = Walk(network.scope, batches), np.random.default_rng(0)
+        moments = {}
+        for layer in filter(activation_tensors, network.layers if batches else []):
+            rows = []
+            for (values,) in walk.inputs_of(layer):
+                total = math.prod(values.shape[:-1])
+                chosen = random.choice(total, min(-(-_MAX_ROWS // len(batches)), total), replace=False)
+                rows.append(values.take(np.unravel_index(np.sort(chosen), values.shape[:-1])))
+            moments[layer.name] = Moments.measure(np.concatenate(rows))
+        return cls(network, moments)
 
     def moments(self, layer: Layer) -> Moments:
         """Unseen inputs of a convolution are taken to be rectified, and so to share a positive mean."""
         weight = layer.weight
         rectified = bool(weight.kernel) and layer.name != self.network.layers[0].name
         return self.measured.get(layer.name) or Moments.flat(weight.channels * weight.groups, 1.0 if rectified else 0.3)
+
+    def can_fit(self, layer: Layer) -> bool:
+        return layer.name in self.measured and not why_not_solvable(layer)
 
     @one_blas_thread()
     def renumbering(self, cells: dict[str, Cells]) -> Renumbering:
@@ -49,10 +73,12 @@ class Prior:
     def balance(self, layer: Layer, codes: Array, cells: Cells, renumbering: Renumbering | None) -> Choice:
         if reason := why_not_solvable(layer):
             return Choice(cells.nearest(codes), "nearest", reason)
+        if layer.activation == self.network.layers[0].activation and len(layer.weight.kernel) < 2:
+            return Choice(cells.nearest(codes), "balanced")  # only of pictures is it known how raw inputs correlate
         weight, moments = layer.weight, self.moments(layer)
         moments = moments.take(renumbering.input_channels(weight)) if renumbering else moments
-        note = "" if layer.name in self.measured else "its input could not be probed and a flat prior is used"
-        return Choice(solve(codes, layer.scales(), cells, moments.curvature(weight), _PENALTIES)[0], "balanced", note)
+        note = "" if layer.name in self.measured else "its input cannot be seen, and a flat prior is used"
+        return Choice(Solver(cells, moments.curvature(weight), _PENALTIES).solve(codes, layer.scales(), layer.zero_points())[0], "balanced", note)
 
     @cached_property
     def _channels(self) -> Channels:

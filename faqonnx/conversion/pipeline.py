@@ -1,27 +1,35 @@
 """The one way from a model and a chip to a converted model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
+from faqonnx.chip.cells import Cells
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping import Mapping
 from faqonnx.conversion.result import Choice, Conversion, Damage, LayerConversion
 from faqonnx.errors import InputError
 from faqonnx.files import PathLike
+from faqonnx.graph.layer import Layer
 from faqonnx.graph.model import Model, ModelSource
-from faqonnx.graph.network import find_network
+from faqonnx.graph.network import Network, find_network
 from faqonnx.graph.provenance import Provenance
 from faqonnx.graph.rewrite import by_tensor, write_codes
 from faqonnx.progress import Progress, silent
+from faqonnx.text import split_list
+from faqonnx.weight import Array
 
-if TYPE_CHECKING:  # `nearest` starts faster without onnxruntime and scipy
+if TYPE_CHECKING:  # imported where they are used: `nearest` starts faster without onnxruntime and scipy
     from faqonnx.conversion.balanced import Prior
+    from faqonnx.conversion.holdout import Holdout
+    from faqonnx.runtime.dataset import DataSource
 
-Method = Literal["nearest", "balanced"]
+Method = Literal["nearest", "balanced", "calibrated"]
+KEEPABLE = ("bias", "scales")
 
 
 def convert(
@@ -30,93 +38,151 @@ def convert(
     output: PathLike | None = None,
     *,
     method: Method | None = None,
+    data: "DataSource | None" = None,
+    preprocess: PathLike | None = None,
     mapping: Mapping | PathLike = "tpu",
     protect: str | Sequence[str] = (),
     reorder: bool = True,
+    keep: str | Sequence[str] = (),
     force: bool = False,
     progress: Progress = silent,
 ) -> Conversion:
     """Rewrite a quantized model so that every weight reads back unchanged on one chip.
 
-    The result holds the new model, which is also saved if `output` is given. The inputs are left as they are.
+    The method is `calibrated` with `data` and `balanced` without. The result holds the new model, which is also saved
+    if `output` is given. The inputs are left as they are.
     """
-    chip, original = Chip.load(faultmap, mapping, protect), Model.load(model)
+    method = method or ("balanced" if data is None else "calibrated")
+    if method != "calibrated" and (data is not None or preprocess):
+        raise InputError(f"The method {method} uses no data. Leave out --data and --preprocess, or give data for calibrated.")
+    chip, converter = Chip.load(faultmap, mapping, protect), Converter(Model.load(model), reorder=reorder, keep=keep)
+    inputs = chip.files + (converter.use_data(data, preprocess).dataset.files if data is not None else [])
     if output is not None:
-        original.check_output(output, force=force, inputs=chip.files)
-    return Converter(original).convert(
-        chip, method or "balanced", output, reorder=reorder, last=True, progress=progress
-    )
+        converter.network.model.check_output(output, force=force, inputs=inputs)
+    return converter.convert(chip, method, output, last=True, progress=progress)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A chip, and what it does to the original."""
+
+    chip: Chip
+    cells: dict[str, Cells]
+    damages: dict[str, Damage]
+    progress: Progress
 
 
 class Converter:
     """Converts one model for any number of chips. What does not depend on the chip is worked out once."""
 
-    def __init__(self, original: Model) -> None:
+    def __init__(self, original: Model, *, reorder: bool = True, keep: str | Sequence[str] = ()) -> None:
         if record := Provenance.read(original):
             raise InputError(
                 f"{original.name} is already converted, for the chip {record.chip}, and the errors of a second"
                 " conversion would add up. Convert the original model instead."
             )
-        self.network = find_network(original)
+        self.network, self.reorder = find_network(original), reorder
         self.network.require_weights()
+        self.keep: Collection[str] = [part.lower() for part in split_list(keep)]
+        if unknown := set(self.keep) - set(KEEPABLE):
+            raise InputError(f"--keep {unknown.pop()} is unknown. Give {' or '.join(KEEPABLE)}, or both with a comma.")
+        self.holdout: Holdout | None = None
+
+    def use_data(self, data: "DataSource", preprocess: PathLike | None = None) -> "Holdout":
+        from faqonnx.conversion.holdout import Holdout
+        from faqonnx.runtime.dataset import Dataset
+
+        self.holdout = Holdout.draw(Dataset.load(data, preprocess), self.network.model)
+        return self.holdout
 
     @cached_property
     def digest(self) -> str:
         return self.network.model.digest()
 
     @cached_property
-    def prior(self) -> "Prior":
+    def probed(self) -> "Prior":
         from faqonnx.conversion.balanced import Prior
 
         return Prior.probed(self.network)
 
+    @cached_property
+    def observed(self) -> "Prior":
+        assert self.holdout
+        some = self.holdout.fitting[:: max(len(self.holdout.fitting) // 8, 1)]
+        return self.probed.measure(self.network, [batch.inputs for batch in some])
+
     def convert(
-        self,
-        chip: Chip,
-        method: Method,
-        output: PathLike | None = None,
-        *,
-        reorder: bool = True,
-        last: bool = False,
-        progress: Progress = silent,
+        self, chip: Chip, method: Method, output: PathLike | None = None, *, last: bool = False, progress: Progress = silent
     ) -> Conversion:
-        """The `last` conversion rewrites the converter's own model, which saves a copy of it."""
+        """The `last` conversion may rewrite the converter's own model, which saves a copy of it."""
         if method not in get_args(Method):
             raise InputError(f"There is no method {method}. Choose from {', '.join(get_args(Method))}.")
-        digest, placed = self.digest, chip.place(self.network.weights)
+        if method == "calibrated" and self.holdout is None:
+            raise InputError("The method calibrated needs samples. Give --data, or choose balanced, which needs none.")
+        placed, layers = chip.place(self.network.weights), {layer.name: layer for layer in self.network.layers}
         cells = {name: placement.cells(chip.faultmap) for name, placement in placed.items()}
-        damages = {
-            layer.name: Damage.measure(layer, placed[layer.name], cells[layer.name])
-            for layer in self.network.layers
-            if layer.name in placed
-        }
-        progress("Studying the model", 0, None)
-        prior = self.prior if method != "nearest" and any(own.faulty for own in cells.values()) else None
-        renumbering = prior.renumbering(cells) if prior and reorder else None
-        network = self.network if last else find_network(Model.load(self.network.model))
+        job = _Job(chip, cells, {name: Damage.measure(layers[name], placed[name], cells[name]) for name in placed}, progress)
+        path = None if output is None else Path(output)
+        if method != "calibrated":
+            return self._rewrite(job, method, self.network if last else self._copy(), path)
+        result = self._better_of(*(self._rewrite(job, each, self._copy(), None) for each in ("calibrated", "balanced")))
+        if path:
+            with result.model.saved_to(path):
+                pass
+        return replace(result, output=path)
+
+    def _copy(self) -> Network:
+        return find_network(Model.load(self.network.model))
+
+    def _better_of(self, calibrated: Conversion, data_free: Conversion) -> Conversion:
+        assert self.holdout
+        ours, theirs = self.holdout.likeness(calibrated.model), self.holdout.likeness(data_free.model)
+        result, likeness = (calibrated, ours) if ours.is_no_worse_than(theirs) else (data_free, theirs)
+        provenance = result.provenance.fitted_on(self.holdout.fingerprints)
+        provenance.write(result.model)
+        return replace(result, provenance=provenance, samples=len(self.holdout.fingerprints), held_back=likeness, data_free=theirs)
+
+    def _rewrite(self, job: _Job, method: Method, network: Network, path: Path | None) -> Conversion:
+        digest, cells = self.digest, job.cells
+        job.progress("Studying the model", 0, None)
+        prior = None
+        if method != "nearest" and any(own.faulty for own in cells.values()):
+            prior = self.observed if method == "calibrated" else self.probed
+        renumbering = prior.renumbering(cells) if prior and self.reorder else None
         reports = {weight.name: LayerConversion(weight.name, "protected", weight.size) for weight in network.weights}
-        with nullcontext() if output is None else network.model.saved_to(Path(output)):
+        with network.model.saved_to(path) if path else nullcontext():
             if renumbering:
                 renumbering.apply(network)
-            groups = by_tensor(layer for layer in network.layers if layer.name in cells)
-            for done, layers in enumerate(groups):
-                progress("Converting", done, len(groups))
-                changes = {}
-                for layer in layers:
-                    codes, own = layer.codes(), cells[layer.name]
-                    choice = (
-                        prior.balance(layer, codes, own, renumbering) if prior else Choice(own.nearest(codes), method)
-                    )
-                    reports[layer.name] = damages[layer.name].after(layer.name, codes, choice)
-                    changes[layer] = choice.codes
-                if any(reports[layer.name].changed for layer in layers):
+            calibration = None
+            if prior and method == "calibrated" and self.holdout:
+                from faqonnx.conversion.calibrated import Calibration
+
+                calibration = Calibration(network, self.holdout.fitting, self.keep)
+
+            def choose(layer: Layer) -> Array:
+                codes, own = layer.codes(), cells[layer.name]
+                if calibration and prior and prior.can_fit(layer):
+                    choice = calibration.fit(layer, own)
+                else:
+                    choice = prior.balance(layer, codes, own, renumbering) if prior else Choice(own.nearest(codes), method)
+                reports[layer.name] = job.damages[layer.name].after(layer.name, codes, choice)
+                return choice.codes
+
+            # Layers that share a tensor are written together, to see if they need copies. Calibration cannot wait for that.
+            faulty = [layer for layer in network.layers if layer.name in cells]
+            groups = [[layer] for layer in faulty] if calibration else by_tensor(faulty)
+            current = {layer.name: layer for layer in faulty}
+            for done, group in enumerate(groups):
+                job.progress(f"Converting ({method})", done, len(groups))
+                changes = {current[layer.name]: choose(current[layer.name]) for layer in group}
+                if any(reports[layer.name].changed for layer in group):
+                    shared = any(layer.storage.is_shared for layer in changes)
                     write_codes(changes)
-            moved = renumbering.moved if renumbering else 0
-            faultmap, mapping = chip.faultmap, chip.mapping
+                    if shared and calibration:
+                        calibration.refresh(network := find_network(network.model))
+                        current = {layer.name: layer for layer in network.layers}
+            moved, faultmap, mapping = renumbering.moved if renumbering else 0, job.chip.faultmap, job.chip.mapping
             hardware = faultmap.name, faultmap.digest, mapping.name, mapping.keys, mapping.digest
-            provenance = Provenance(
-                method, digest, *hardware, [name for name in reports if name not in cells], moved > 0
-            )
+            provenance = Provenance(method, digest, *hardware, [name for name in reports if name not in cells], moved > 0)
             provenance.write(network.model)
-        path = None if output is None else Path(output)
         return Conversion(network.model, provenance, list(reports.values()), network.float_layers, moved, path)

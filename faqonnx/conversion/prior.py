@@ -38,7 +38,8 @@ class Moments:
         typical = variance.mean() + 1e-3 * np.mean(mean**2)
         if not 1e-20 < typical < 1e20:
             return cls.flat(len(mean), 1)
-        factors = principal_factors(centred, _FACTORS) * np.float32(np.sqrt(_TRUSTED_COVARIANCE * (1 - _DOUBT)))
+        vectors, values = eigen(principal_factors(centred, _FACTORS))
+        factors = vectors * np.float32(np.sqrt(values * _TRUSTED_COVARIANCE * (1 - _DOUBT)))
         residual = (1 - _DOUBT) * variance + _DOUBT * typical - (factors**2).sum(1)
         return cls((1 - _DOUBT) * mean + _DOUBT * mean.mean(), residual, factors)
 
@@ -55,26 +56,18 @@ class Moments:
         residual = self.residual.reshape(weight.groups, -1, 1)
         floor = np.mean(residual / self.variance.reshape(residual.shape))  # so that H's diagonal is about 1
         units = np.sqrt(residual / floor)
-        factors = self.factors.reshape(*residual.shape[:2], -1) / units
+        factors = principal_factors((self.factors.reshape(*residual.shape[:2], -1) / units).swapaxes(1, 2), _FACTORS)
         # The inputs' own means are only estimates, so errors should also cancel under a mean that all channels share.
         means = (
             np.stack([self.mean, np.full_like(self.mean, self.mean.mean())], -1).reshape(*residual.shape[:2], 2) / units
         )
-        shared = _eigen(np.concatenate([factors * np.sqrt(powers[0]), means * np.sqrt(weight.taps)], -1))
-        vectors, values = _eigen(factors)
-        candidates = [(0, *shared), *((mode, vectors, values * powers[mode]) for mode in range(1, weight.taps))]
-        gains = np.concatenate([values for _, _, values in candidates], -1)
-        chosen = np.argsort(-gains.mean(0), kind="stable")[:_DIRECTIONS]
-        mode = np.concatenate([np.full(values.shape[-1], mode) for mode, _, values in candidates])[chosen]
-        on_channels = np.concatenate([vectors for _, vectors, _ in candidates], -1)[..., chosen]
-        directions = (on_channels[:, :, None] * modes[:, mode].astype(np.float32)).reshape(
-            weight.groups, weight.inputs, -1
-        )
-        floors = np.broadcast_to(floor * powers[mode], (weight.groups, 1, len(chosen)))
-        arrays = np.repeat(units, weight.taps, 1).swapaxes(1, 2), floor * (modes * powers) @ modes.T, directions
-        return Curvature(
-            *(np.ascontiguousarray(array, np.float32) for array in (*arrays, floors + gains[:, None, chosen], floors))
-        )
+        # H's factors are those of the channels times the patterns on the taps. Only the strongest are kept.
+        on_channels = np.concatenate([means * np.sqrt(weight.taps), *(factors * np.sqrt(power) for power in powers)], -1)
+        mode = np.concatenate([[0, 0], np.repeat(np.arange(weight.taps), factors.shape[-1])])
+        chosen = np.argsort(-np.square(on_channels).sum((0, 1)), kind="stable")[:_DIRECTIONS]
+        strongest = on_channels[:, :, None, chosen].astype(np.float32) * modes[:, mode[chosen]].astype(np.float32)
+        arrays = np.repeat(units, weight.taps, 1).swapaxes(1, 2), floor * (modes * powers) @ modes.T, strongest.reshape(weight.groups, weight.inputs, -1)
+        return Curvature(*(np.ascontiguousarray(array, np.float32) for array in arrays))
 
 
 def kernel_modes(kernel: tuple[int, ...]) -> tuple[Array, Array]:
@@ -91,15 +84,18 @@ def kernel_modes(kernel: tuple[int, ...]) -> tuple[Array, Array]:
 
 def principal_factors(samples: Array, count: int) -> Array:
     """F [columns, count] with F F' the strongest part of samples' samples, by a randomised subspace iteration."""
-    if min(samples.shape) > count:
-        basis = samples @ np.random.default_rng(0).standard_normal((samples.shape[1], count), np.float32)
-        basis = samples @ _eigen(samples.T @ _eigen(basis)[0])[0]
-        samples = _eigen(basis)[0].T @ samples
-    vectors, values = _eigen(samples.T)
-    return np.asarray(vectors * np.sqrt(values), np.float32)
+    transposed = samples.swapaxes(-1, -2)
+    if min(samples.shape[-2:]) > count:
+        basis = samples @ np.random.default_rng(0).standard_normal((samples.shape[-1], count), np.float32)
+        basis = samples @ eigen(transposed @ eigen(basis)[0])[0]
+        return np.asarray(transposed @ eigen(basis)[0])
+    if samples.shape[-2] < samples.shape[-1]:
+        return transposed
+    values, vectors = np.linalg.eigh((transposed @ samples).astype(np.float64))
+    return np.asarray(vectors * np.sqrt(np.maximum(values, 0))[..., None, :], np.float32)
 
 
-def _eigen(factors: Array) -> tuple[Array, Array]:
+def eigen(factors: Array) -> tuple[Array, Array]:
     """The eigenvectors and eigenvalues of F F', for a stack of F. A direction that F lacks comes back as zeros."""
     exact = factors.astype(np.float64)
     if factors.shape[-2] <= factors.shape[-1]:

@@ -1,4 +1,4 @@
-"""Measuring each layer's input on synthetic samples.
+"""Synthetic inputs for a model.
 
 Much of what an activation looks like comes from the weights and not from the data: which channels are large, which
 are dead, which move together. Made-up inputs bring that out, for any operator that onnxruntime runs.
@@ -21,42 +21,12 @@ from faqonnx.weight import Array
 _ELEMENTS = 1 << 20  # in all probes together: six pictures of 224 x 224
 _MAX_SAMPLES = 64
 _TOKENS = 512
-_MAX_ROWS = 2048  # positions that one layer's moments are measured on
 _OPEN_SIDE, _OPEN_LENGTH = 128, 32  # for pictures and sequences whose size the model leaves open
 _USUAL_RANGE = (-2.5, 2.5)  # of standardised data
 
 
-def probe_moments(network: Network) -> dict[str, Moments]:
-    """For the layers whose input can be seen. A model that does not run on made-up inputs gives fewer, or none."""
-    moments: dict[str, Moments] = {}
-    by_input: dict[str, Moments] = {}
-    try:
-        if not (batches := _probes(network)):
-            return moments
-        walk, random = Walk(network.scope, batches), np.random.default_rng(0)
-        for layer in filter(activation_tensors, network.layers):
-            key = f"{layer.activation} {len(layer.weight.kernel)} {layer.weight.channels * layer.weight.groups}"
-            if key not in by_input:
-                rows = np.concatenate(
-                    [some_rows(values, -(-_MAX_ROWS // len(batches)), random) for values in walk.inputs_of(layer)]
-                )
-                by_input[key] = Moments.measure(np.nan_to_num(rows).clip(-1e9, 1e9))
-            moments[layer.name] = by_input[key]
-    except InputError:
-        pass
-    return moments
-
-
-def some_rows(values: Array, count: int, random: np.random.Generator) -> Array:
-    """Up to `count` random vectors along the last axis."""
-    values = np.atleast_2d(values)
-    total = math.prod(values.shape[:-1])
-    return np.asarray(
-        values[np.unravel_index(np.sort(random.choice(total, min(count, total), replace=False)), values.shape[:-1])]
-    )
-
-
-def _probes(network: Network) -> list[dict[str, Array]]:
+def probes(network: Network) -> list[dict[str, Array]]:
+    """Batches of inputs for the model, or none if it takes what cannot be made up."""
     signature, random = Signature.of(network.model), np.random.default_rng(0)
     declared = {value.name: value for value in network.scope.graph.input}
     shapes = {input.name: _shape(declared[input.name], signature.fixed_batch or 1) for input in signature.inputs}

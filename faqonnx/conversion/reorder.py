@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from faqonnx.chip.cells import Cells
 from faqonnx.chip.nearest import TABLE_BITS
-from faqonnx.conversion.prior import principal_factors
+from faqonnx.conversion.prior import eigen, principal_factors
 from faqonnx.conversion.threads import in_threads
 from faqonnx.graph.channels import Channels
 from faqonnx.graph.layer import Layer
@@ -109,7 +109,7 @@ class _Costs:
         common = weighted * np.sqrt(np.bincount(patterns.ravel()), dtype=np.float32)[:, None]
         # Short filters have no law of large numbers to hide a rough fit, and are cheap to fit closely.
         rank = 32 if self.layer.weight.size <= 1 << 15 else 4
-        basis = np.linalg.qr(principal_factors(common, rank + 4)[:, -rank:])[0]
+        basis = np.linalg.qr(eigen(principal_factors(common, rank + 4))[0][:, -rank:])[0]
         return basis / code_share[:, None], weighted @ basis, patterns
 
     def add_to(self, totals: list[Array], parts: list[Array], renumbering: Renumbering, on_inputs: bool) -> None:

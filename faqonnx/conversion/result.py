@@ -59,6 +59,20 @@ class Damage:
 
 
 @dataclass(frozen=True)
+class Likeness:
+    """How close a model is to the original on the samples that were held back."""
+
+    samples: int
+    agreement: float | None
+    cosine: float
+    sqnr_db: float
+
+    def is_no_worse_than(self, other: "Likeness") -> bool:
+        """By the outputs' error: on a few dozen samples, agreement is too coarse to choose by."""
+        return self.sqnr_db >= other.sqnr_db
+
+
+@dataclass(frozen=True)
 class Conversion(Result):
     model: Model = field(repr=False)
     provenance: Provenance
@@ -66,6 +80,9 @@ class Conversion(Result):
     float_layers: list[str]
     channels_moved: int
     output: Path | None
+    samples: int = 0  # of data that were used, those held back too
+    held_back: Likeness | None = None
+    data_free: Likeness | None = None  # what `balanced` reached on the same samples
 
     @property
     def weights(self) -> int:
@@ -93,7 +110,7 @@ class Conversion(Result):
         record = self.provenance
         totals = ("weights", "faulty", "changed", "channels_moved", "error_before", "error_after", "output")
         head = {"method": record.method, "chip": record.chip, "mapping": record.mapping, "protected": record.protected}
-        return head | self.named(*totals, "float_layers", "layers")
+        return head | self.named(*totals, "float_layers", "samples", "held_back", "data_free", "layers")
 
 
 def distance(codes: Array, others: Array) -> float:

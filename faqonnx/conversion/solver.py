@@ -4,116 +4,139 @@ A filter's errors add up in its output, so its healthy weights can cancel them. 
 input, says how. The solver is ADMM: it alternates between the quadratic and the table of nearest codes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
+from scipy.linalg.lapack import strtri
 
 from faqonnx.chip.cells import Cells, Projection
 from faqonnx.conversion.threads import in_threads
 from faqonnx.weight import Array, blocks
 
 _RELAXATION = 1.5  # overshooting each step halves the rounds that are needed
+# A filter matters most on inputs that look like it, and rounding tends to shrink it. So each filter's H gets this
+# much more along its own weights: a share of the whole, up to so many times H's diagonal.
+_TEMPLATE_SHARE, _TEMPLATE_MOST = 1 / 16, 30
 _SHORT_FILTER = 256  # inputs; such filters jump between rounds, so the best round is kept and not just the last
 
 
 @dataclass(frozen=True)
 class Curvature:
-    """H for each group of filters, on errors measured in `units`, in a form that is quick to invert at any penalty.
-
-    H is `kernel` on each channel's taps, but along a few orthonormal `directions`, which are eigenvectors of that too,
-    it has the eigenvalues `strengths` in place of `floors`.
-    """
+    """H = I (x) kernel + factors @ factors.T for each group of filters, on errors that are measured in `units`."""
 
     units: Array  # [groups, 1, inputs]
     kernel: Array  # [taps, taps]
-    directions: Array  # [groups, inputs, rank]
-    strengths: Array  # [groups, 1, rank]
-    floors: Array  # [groups, 1, rank]
+    factors: Array  # [groups, inputs, rank]
 
-    def of_groups(self, groups: slice) -> "Curvature":
-        return replace(
-            self, **{name: getattr(self, name)[groups] for name in ("units", "directions", "strengths", "floors")}
-        )
-
-    def loss(self, errors: Array) -> Array:
+    def loss(self, errors: Array, groups: slice = slice(None)) -> Array:
         """[groups, filters] for errors [groups, filters, inputs] in units."""
-        along = errors @ self.directions
-        floor = np.einsum("gnk,gnk->gn", self._on_taps(errors, self.kernel), errors)
-        return np.asarray(floor + (along * along * (self.strengths - self.floors)).sum(-1))
+        along = errors @ self.factors[groups]
+        return np.asarray(_dot(_on_taps(errors, self.kernel), errors) + (along * along).sum(-1))
 
-    def shrink(self, errors: Array, penalty: float) -> Array:
-        """The x that minimises x' H x + penalty * |x - errors|^2."""
-        on_taps = penalty * np.linalg.inv(self.kernel + penalty * np.eye(len(self.kernel), dtype=np.float32))
-        along = errors @ self.directions
-        along *= penalty / (self.strengths + penalty) - penalty / (self.floors + penalty)
-        result = along @ self.directions.swapaxes(1, 2)
-        result += self._on_taps(errors, on_taps)
-        return np.asarray(result)
-
-    @staticmethod
-    def _on_taps(errors: Array, matrix: Array) -> Array:
-        result = errors * matrix[0, 0] if len(matrix) == 1 else errors.reshape(-1, len(matrix)) @ matrix
-        return np.asarray(result).reshape(errors.shape)
+    def inverse(self, penalty: float) -> "Inverse":
+        """Of H + penalty, by Woodbury's identity."""
+        on_taps = np.linalg.inv(self.kernel + penalty * np.eye(len(self.kernel))).astype(np.float32)
+        groups, _, rank = self.factors.shape
+        pulled = (on_taps @ self.factors.reshape(groups, -1, len(on_taps), rank)).reshape(self.factors.shape) if rank else self.factors
+        core = (self.factors.swapaxes(1, 2) @ pulled).astype(np.float64)
+        core += np.eye(rank) * (1 + 1e-6 * np.trace(core, axis1=1, axis2=2) / max(rank, 1))[:, None, None]  # against rounding
+        return Inverse(penalty, on_taps, pulled @ inverse_root(core))
 
 
-def solve(targets: Array, scales: Array, cells: Cells, curvature: Curvature, penalties: Array) -> tuple[Array, Array]:
-    """Codes for real `targets` [filters, inputs], and each filter's loss, which is never above plain rounding's.
+@dataclass(frozen=True)
+class Inverse:
+    """(H + penalty)^-1 = I (x) kernel - factors @ factors.T"""
 
-    `scales` matter only where they vary within a filter. There is one round for each of the rising `penalties`.
-    """
-    (filters, inputs), (groups, _, rank) = targets.shape, curvature.directions.shape
-    per_group = filters // groups
-    cells.require_usable()
-    codes, losses = np.empty(targets.shape, cells.format.dtype), np.empty(filters, np.float32)
-    block = max(1 << 16, min(rank, 64) * inputs // 2)  # enough rows to pay for reading the directions
+    penalty: float
+    kernel: Array
+    factors: Array
 
-    def solve_block(part: tuple[slice, slice]) -> None:
-        some_groups, some_filters = part
-        rows = np.arange(filters).reshape(groups, per_group)[part].ravel()
-        shape = -1, some_filters.stop - some_filters.start, inputs
-        own = curvature.of_groups(some_groups)
-        units = own.units
-        if scales.shape[1] > 1:
-            steps = np.abs(np.broadcast_to(scales, targets.shape)[rows]).reshape(shape)
-            units = units * np.maximum(steps / np.maximum(steps.max(-1, keepdims=True), 1e-30), 1e-3)
-        best, loss = _admm(
-            targets[rows].astype(np.float32, order="C").reshape(shape), units, cells.projection(rows), own, penalties
-        )
-        codes[rows], losses[rows] = best.reshape(-1, inputs), loss.ravel()
-
-    parts = [
-        (some, rows) for some in blocks(groups, per_group * inputs, block) for rows in blocks(per_group, inputs, block)
-    ]
-    in_threads(solve_block, parts)
-    return codes, losses
+    def times(self, rows: Array, groups: slice = slice(None)) -> Array:
+        result, factors = _on_taps(rows, self.kernel), self.factors[groups]
+        result -= rows @ factors @ factors.swapaxes(1, 2)
+        return result
 
 
-def _admm(
-    targets: Array, units: Array, project: Projection, curvature: Curvature, penalties: Array
-) -> tuple[Array, Array]:
-    def round_to_cells(values: Array) -> Array:
-        return project(values.reshape(-1, values.shape[-1])).reshape(values.shape)
+def inverse_root(matrices: Array) -> Array:
+    """R with R R' the inverse of each positive definite matrix."""
+    lower = np.linalg.cholesky(matrices).astype(np.float32)
+    large = len(lower) == 1 and lower.shape[1] > 64
+    return np.asarray(strtri(lower[0], lower=1)[0][None] if large else np.linalg.inv(lower)).swapaxes(1, 2)
 
-    best = round_to_cells(targets)
-    errors = best - targets
-    least = curvature.loss(errors * units)
-    if not errors.any():
+
+def _dot(left: Array, right: Array) -> Array:
+    return np.asarray(np.vecdot(left, right))
+
+
+def _on_taps(rows: Array, matrix: Array) -> Array:
+    result = rows * matrix[0, 0] if len(matrix) == 1 else rows.reshape(-1, len(matrix)) @ matrix
+    return np.asarray(result).reshape(rows.shape)
+
+
+class Solver:
+    """For one layer. There is one round for each of the rising `penalties`."""
+
+    def __init__(self, cells: Cells, curvature: Curvature, penalties: Array) -> None:
+        cells.require_usable()
+        self._cells, self._curvature = cells, curvature
+        self._rounds = in_threads(curvature.inverse, penalties.tolist())
+
+    def solve(self, targets: Array, scales: Array, zero_points: Array) -> tuple[Array, Array]:
+        """Codes for real `targets` [filters, inputs], and each filter's loss, which is never above plain rounding's.
+
+        `scales` matter only where they vary within a filter.
+        """
+        (filters, inputs), (groups, _, rank) = targets.shape, self._curvature.factors.shape
+        codes, losses = np.empty(targets.shape, self._cells.format.dtype), np.empty(filters, np.float32)
+        numbers = np.arange(filters).reshape(groups, -1)
+
+        def solve_block(part: tuple[slice, slice]) -> None:
+            rows, units = numbers[part], self._curvature.units[part[0]]
+            if scales.shape[1] > 1:
+                steps = np.abs(np.broadcast_to(scales, targets.shape)[rows])
+                units = units * np.maximum(steps / np.maximum(steps.max(-1, keepdims=True), 1e-30), 1e-3)
+            project = self._cells.projection(rows.ravel())
+            own = targets[rows].astype(np.float32, order="C")
+            template = (own - np.broadcast_to(zero_points, targets.shape)[rows]) * units
+            template /= np.sqrt(_dot(template, template) + 1e-20)[..., None]
+            codes[rows], losses[rows] = self._admm(own, template, units, project, part[0])
+
+        block = min(max(1 << 16, rank * inputs // 4), 1 << 20)  # enough rows to pay for reading the factors
+        some_groups, some_filters = blocks(groups, targets.size // groups, block), blocks(filters // groups, inputs, block)
+        in_threads(solve_block, product(some_groups, some_filters))
+        return codes, losses
+
+    def _admm(self, targets: Array, template: Array, units: Array, project: Projection, groups: slice) -> tuple[Array, Array]:
+        def round_to_cells(values: Array) -> Array:
+            return project(values.reshape(-1, values.shape[-1])).reshape(values.shape)
+
+        def loss_of(errors: Array) -> Array:
+            scaled = errors * units
+            return self._curvature.loss(scaled, groups) + on_template * _dot(scaled, template) ** 2
+
+        on_template = min(targets.shape[-1] * _TEMPLATE_SHARE, _TEMPLATE_MOST)
+        best = round_to_cells(targets)
+        errors = best - targets
+        least = loss_of(errors)
+        if not errors.any():
+            return best, least
+        dual = np.zeros_like(targets)
+        for inverse, following in zip(self._rounds, [*self._rounds[1:], None], strict=True):
+            wanted = errors - dual
+            wanted *= units
+            wanted = inverse.times(wanted, groups)
+            wanted -= template * (_dot(wanted, template) * (on_template / (on_template + 1 + inverse.penalty)))[..., None]
+            wanted *= _RELAXATION * inverse.penalty / units
+            errors *= 1 - _RELAXATION
+            dual += errors
+            dual += wanted
+            codes = round_to_cells(np.add(dual, targets, out=wanted))
+            np.subtract(codes, targets, out=errors)
+            dual -= errors
+            dual *= inverse.penalty / (following or inverse).penalty
+            if following is None or targets.shape[-1] < _SHORT_FILTER:
+                loss = loss_of(errors)
+                best[loss < least] = codes[loss < least]
+                least = np.minimum(least, loss)
         return best, least
-    dual, relaxed_inverse = np.zeros_like(targets), _RELAXATION / units
-    for penalty, following in zip(penalties.tolist(), [*penalties[1:].tolist(), None], strict=True):
-        wanted = errors - dual
-        wanted *= units
-        wanted = curvature.shrink(wanted, penalty)
-        wanted *= relaxed_inverse
-        errors *= 1 - _RELAXATION
-        dual += errors
-        dual += wanted
-        codes = round_to_cells(np.add(dual, targets, out=wanted))
-        np.subtract(codes, targets, out=errors)
-        dual -= errors
-        dual *= penalty / (following or penalty)
-        if following is None or targets.shape[-1] < _SHORT_FILTER:
-            loss = curvature.loss(errors * units)
-            best[loss < least] = codes[loss < least]
-            least = np.minimum(least, loss)
-    return best, least

@@ -174,7 +174,7 @@ class _Flow:
         if kind not in _CONVOLUTIONS and (len(grid.shape) != 2 or weight.size != np.prod(grid.shape)):
             raise _Pinned
         axis, source = -1 - len(weight.kernel), self.lanes.get(layer.activation)
-        if source and (source.axis != axis or weight.channels * weight.groups % len(source.numbers)):
+        if source and (source.axis != axis or not (source.flat or weight.channels * weight.groups == len(source.numbers))):
             self._pin(source.numbers)
             source = None
         filters = self._fresh(weight.filters)
@@ -228,6 +228,8 @@ class _Flow:
 
     def _elementwise(self, node: NodeProto, tracked: list[_Lanes]) -> _Lanes:
         widest = max(tracked, key=lambda lanes: len(lanes.numbers))
+        if len(widest.numbers) == 1 and not all(name in self.lanes or self._is_scalar(name) for name in node.input):
+            raise _Pinned  # the other operand may widen the one channel into several
         ranks = [self.lanes[name].rank if name in self.lanes else self._rank(name) for name in node.input if name]
         for name in node.input:
             if (lanes := self.lanes.get(name)) is None:
@@ -373,6 +375,9 @@ class _Flow:
             return bool((values == values.flat[0]).all())
         node = self.scope.producer(name)
         return node is not None and node.op_type == "Constant" and np.asarray(self.scope.constant(name)).size == 1
+
+    def _is_scalar(self, name: str) -> bool:
+        return not name or (self.scope.is_constant(name) and np.asarray(self.scope.constant(name)).size == 1)
 
     def _rank(self, name: str) -> int | None:
         if (tensor := self.scope.tensor(name)) is not None:

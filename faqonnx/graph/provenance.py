@@ -1,7 +1,9 @@
 """The record, in a converted model's metadata, of what it was made from and for."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from faqonnx import __version__
@@ -23,6 +25,8 @@ class Provenance:
     mapping_sha256: str
     protected: list[str]  # the layers' names
     reordered: bool
+    data_sha256: str | None = None
+    data_samples: str = ""  # a short digest of each sample that the model was fitted on
     version: str = __version__
 
     @classmethod
@@ -36,6 +40,10 @@ class Provenance:
             if record["format"] != FORMAT_VERSION:
                 raise InputError(f"{model.name} was converted by a later faqonnx. Upgrade faqonnx to read it.")
             return cls(**{field.name: record[field.name] for field in fields(cls)})
+
+    def fitted_on(self, fingerprints: Sequence[str]) -> "Provenance":
+        samples = " ".join(dict.fromkeys([*self.data_samples.split(), *fingerprints]))
+        return replace(self, data_sha256=hashlib.sha256(samples.encode()).hexdigest(), data_samples=samples)
 
     def write(self, model: Model) -> None:
         entries = model.proto.metadata_props

@@ -20,6 +20,7 @@ from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
 from faqonnx.runtime.dataset import Dataset, DataSource, prefetched
 from faqonnx.runtime.exact import Change
+from faqonnx.runtime.fingerprints import unseen
 from faqonnx.runtime.metrics import Interval, Scores, wilson_interval
 from faqonnx.runtime.session import CPU, Session, find_provider
 from faqonnx.weight import Array
@@ -108,7 +109,7 @@ def score(
     """The scores of a model and of its reference, in one pass over the data."""
     signature = session.signature.shared_with(reference.signature) if reference else session.signature
     scores, reference_scores = Scores(dataset), Scores(dataset)
-    for batch in prefetched(dataset.batches(signature, batch_size)):
+    for batch in prefetched(unseen(dataset.batches(signature, batch_size), session.provenance, dataset.name)):
         progress("Evaluating", scores.samples, dataset.source.samples)
         expected = reference.run(batch.inputs) if reference else None
         scores.add(batch, session.run(batch.inputs), expected)

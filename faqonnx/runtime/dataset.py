@@ -50,14 +50,27 @@ class Dataset:
     def files(self) -> list[Path | None]:
         return list(self.source.files)
 
-    def batches(self, signature: Signature, size: int | None = None) -> Iterator[Batch]:
+    def batches(self, signature: Signature, size: int | None = None, stride: int = 1) -> Iterator[Batch]:
         size, empty = signature.batch_size(size), True
-        for chunk in self.source.chunks(signature, size):
+        for chunk in self.source.chunks(signature, size, stride):
             for batch in self._split(chunk, signature, size):
                 empty = False
                 yield batch
         if empty:
             raise InputError(f"{self.name} has no samples. Give data with at least one.")
+
+    def sample(self, signature: Signature, most: int, most_values: int, size: int) -> list[Batch]:
+        """Samples from all over the data if its length is known, else the first, up to a number and a total size."""
+        first = next(self.batches(signature, 1))
+        most = min(most, max(most_values * first.samples // sum(array.size for array in first.inputs.values()), 16))
+        count = min(self.source.samples or most, most)
+        size = min(signature.batch_size(), size, max(count // 16, 1)) if self.source.samples else 1
+        batches: list[Batch] = []
+        for batch in self.batches(signature, size, max((self.source.samples or 0) // most, 1)):
+            batches.append(batch)
+            if (count := count - batch.samples) <= 0:
+                break
+        return batches
 
     def _split(self, chunk: Chunk, signature: Signature, size: int) -> Iterator[Batch]:
         named = signature.name_arrays(chunk.arrays, self.name)

@@ -1,90 +1,107 @@
 """Which pictures a folder holds, and their labels."""
 
 import re
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+
+from PIL import Image
 
 from faqonnx.errors import InputError, blame
 from faqonnx.tables import read_rows
 
-_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".webp", ".tif", ".tiff", ".gif"}
-_LABEL_HEADINGS = ("label", "labels", "class", "target", "class_id")
+_LABEL_HEADINGS = ("label", "labels", "class_id", "target", "class")  # the first that is present counts
+_NUMBER = re.compile(r"[-+]?\d{1,9}(\.\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
 
 
-def list_pictures(folder: Path, class_list: Path | None) -> tuple[list[Path], list[int] | None, int | None]:
-    """The files; their labels, if any; and the number of class folders, if their order alone gave the labels."""
-    entries = sorted(entry for entry in folder.iterdir() if _is_visible(entry))
+@dataclass(frozen=True)
+class Listing:
+    files: list[Path]
+    labels: list[int] | None = None
+    class_folders: int | None = None  # set if their order alone gave the labels
+    listed_classes: int | None = None
+
+
+class _ClassList:
+    """One class a line, in the order of the model's outputs. A line's first word, or the rest of it, names it too."""
+
+    def __init__(self, path: Path | None) -> None:
+        with blame(f"Cannot read the class list {path}", "Give a text file saved as UTF-8.", OSError, UnicodeError):
+            text = path.read_text("utf-8-sig").casefold() if path else ""
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        self.path, self.count = path, len(lines) if path else None
+        parts = [[line.split(maxsplit=1)[end].rstrip(":,") for line in lines] for end in (-1, 0)]
+        self._numbers = {name: place for names in (*parts, lines) for place, name in enumerate(names)}
+
+    def number(self, name: str, where: str, *, may_be_number: bool) -> int:
+        if name.casefold() in self._numbers:
+            return self._numbers[name.casefold()]
+        ids = any(map(str.isdigit, self._numbers))  # then a number is one of those, not a place in the list
+        if may_be_number and _NUMBER.fullmatch(name) and float(name).is_integer():
+            return self.number(str(int(float(name))), where, may_be_number=False) if ids else int(float(name))
+        remedy = f"Add it to {self.path}" if self.path else "Give class numbers, or a class list with --classes"
+        raise InputError(f"{where}: the class '{name}' is unknown. {remedy}.")
+
+
+def list_pictures(folder: Path, class_list: Path | None) -> Listing:
+    entries = sorted(entry for entry in folder.iterdir() if _is_visible(entry.name))
     by_name = {entry.name.lower(): entry for entry in entries}
-    class_list = class_list or by_name.get("classes.txt")
-    number = _class_numbers(class_list)
+    classes = _ClassList(class_list or by_name.get("classes.txt"))
     if "labels.csv" in by_name:
-        return *_read_labels(by_name["labels.csv"], number), None
-    loose, classes = [entry for entry in entries if _is_picture(entry)], [entry for entry in entries if entry.is_dir()]
-    inside = [sorted(filter(_is_picture, entry.rglob("*"))) for entry in classes]
+        labelled = _read_labels(by_name["labels.csv"], classes)
+        return Listing(list(labelled), list(labelled.values()), None, classes.count)
+    loose, subfolders = [entry for entry in entries if _is_picture(entry.name)], [entry for entry in entries if entry.is_dir()]
+    inside = [
+        sorted(file for file in entry.rglob("*") if _is_picture(file.name) and all(map(_is_visible, file.relative_to(entry).parts)))
+        for entry in subfolders
+    ]
     if loose and any(inside):
-        raise InputError(
-            f"{folder} has pictures both in subfolders and beside them. Sort them all, or add a labels.csv."
-        )
+        raise InputError(f"{folder} has pictures both in subfolders and beside them. Sort them all, or add a labels.csv.")
     if loose:
-        return loose, None, None
+        return Listing(loose)
     if not any(inside):
-        raise InputError(
-            f"{folder} has no samples: it holds no pictures and no test_data_set_N folders. Check the path."
-        )
-    numbers = [number(entry.name, str(entry)) if class_list else place for place, entry in enumerate(classes)]
+        raise InputError(f"{folder} has no samples: it holds no pictures and no test_data_set_N folders. Check the path.")
+    numbers = [
+        classes.number(entry.name, str(entry), may_be_number=False) if classes.path else place for place, entry in enumerate(subfolders)
+    ]
     labels = [label for label, files in zip(numbers, inside, strict=True) for _ in files]
-    return [file for files in inside for file in files], labels, None if class_list else len(classes)
+    return Listing([file for files in inside for file in files], labels, None if classes.path else len(subfolders), classes.count)
 
 
-def _is_visible(path: Path) -> bool:
-    return not path.name.startswith((".", "__MACOSX"))
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
 
 
-def _is_picture(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and _is_visible(path)
+@cache
+def _suffixes() -> set[str]:
+    return {suffix for suffix, format in Image.registered_extensions().items() if format in Image.OPEN} - {".h5", ".hdf", ".eps", ".ps"}
 
 
-def _class_numbers(path: Path | None) -> Callable[[str, str], int]:
-    """A class list has one class a line, in the order of the model's outputs. A line's first word names it too."""
-    with blame(f"Cannot read the class list {path}", "Give a text file saved as UTF-8.", OSError, UnicodeError):
-        lines = (
-            [line.strip() for line in path.read_text("utf-8-sig").casefold().splitlines() if line.strip()]
-            if path
-            else []
-        )
-    numbers = {line.split()[0]: place for place, line in enumerate(lines)} | {
-        line: place for place, line in enumerate(lines)
-    }
-
-    def number(name: str, where: str) -> int:
-        if name.casefold() not in numbers:
-            remedy = f"Add it to {path}" if path else "Give class numbers, or a class list with --classes"
-            raise InputError(f"{where}: the class '{name}' is unknown. {remedy}.")
-        return numbers[name.casefold()]
-
-    return number
+def _is_picture(name: str) -> bool:
+    return Path(name).suffix.lower() in _suffixes()
 
 
-def _read_labels(path: Path, number: Callable[[str, str], int]) -> tuple[list[Path], list[int]]:
-    files: list[Path] = []
-    labels: list[int] = []
+def _read_labels(path: Path, classes: _ClassList) -> dict[Path, int]:
+    labels: dict[Path, int] = {}
     heading: list[str] = []
     for line, cells in read_rows(path):
-        place = next((place for place, cell in enumerate(cells) if Path(cell).suffix.lower() in _SUFFIXES), None)
-        if place is None and not files:
+        where = f"{path}, line {line}"
+        place = next((place for place, cell in enumerate(cells) if _is_picture(cell)), None)
+        if place is None:
+            if labels or (len(cells) > 1 and any(map(_NUMBER.fullmatch, cells))):
+                raise InputError(f"{where}: no cell names a picture. Give rows of file,label, with the file's suffix.")
             heading = [cell.lower() for cell in cells]  # or a title, if the heading is still to come
             continue
-        named = [column for column, name in enumerate(heading) if name in _LABEL_HEADINGS and column < len(cells)]
-        columns = named or [column for column, cell in enumerate(cells) if column != place and cell]
-        if place is None or len(columns) != 1:
-            raise InputError(f"{path}, line {line}: cannot tell the picture and its label. Give rows of file,label.")
-        file, label = path.parent / cells[place].replace("\\", "/"), cells[columns[0]]
+        named = [heading.index(name) for name in _LABEL_HEADINGS if name in heading][:1]
+        found = [cells[column] for column in named or range(len(cells)) if column != place and cells[column : column + 1] not in ([], [""])]
+        if len(found) != 1:
+            cause = "several cells could be the label. Head its column `label`" if found else "the label is missing. Add it"
+            raise InputError(f"{where}: {cause}.")
+        file, label = path.parent / cells[place].replace("\\", "/"), classes.number(found[0], where, may_be_number=True)
         if not file.is_file():
-            raise InputError(f"{path}, line {line}: there is no picture {file}. Add it, or remove the row.")
-        files.append(file)
-        labels.append(
-            int(float(label)) if re.fullmatch(r"[-+]?\d{1,9}(\.0*)?", label) else number(label, f"{path}, line {line}")
-        )
-    if not files:
+            raise InputError(f"{where}: there is no picture {file}. Add it, or remove the row.")
+        if labels.setdefault(file, label) != label:
+            raise InputError(f"{where}: {cells[place]} was given another label before. Keep one of the rows.")
+    if not labels:
         raise InputError(f"{path} lists no samples. Give rows of file,label.")
-    return files, labels
+    return labels

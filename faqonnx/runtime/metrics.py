@@ -85,6 +85,11 @@ class Scores:
                 f"{self.data.name} has {self.data.source.class_folders} class folders, but the model has {classes} classes."
                 " List all classes in the model's order, one a line, and pass that file as --classes."
             )
+        if self.data.source.listed_classes not in (None, classes):
+            raise InputError(
+                f"The class list for {self.data.name} has {self.data.source.listed_classes} lines, but the model has"
+                f" {classes} classes. List exactly the model's classes, without a heading."
+            )
         if (outside := labels[(labels < 0) | (labels >= classes)]).size:
             raise InputError(
                 f"{self.data.name} has the label {outside[0]}, but the model's classes are 0 to {classes - 1}."
@@ -100,8 +105,9 @@ class Scores:
             raise InputError(
                 f"The model's outputs are {shapes[0]} a sample, the reference's {shapes[1]}. Give the model's original."
             )
-        same = (predictions(outputs[0]) == predictions(reference[0])) & (predictions(outputs[0]) >= 0)
-        self._agreements.append(same.reshape(len(same), -1).mean(1))
+        if (expected := predictions(reference[0])) is not None:
+            same = (predictions(outputs[0]) == expected) & (expected >= 0)
+            self._agreements.append(same.reshape(len(same), -1).mean(1))
         for place, pair in enumerate(zip(outputs, reference, strict=True)):
             ours, theirs = (side.reshape(len(side), -1).astype(np.float64) for side in pair)
             with np.errstate(all="ignore"):
@@ -112,13 +118,13 @@ class Scores:
             self._likeness[place] = self._likeness.get(place, 0) + sums
 
 
-def predictions(output: Array) -> Array:
+def predictions(output: Array) -> Array | None:
     """The best class per sample, or per position of a sequence or picture; -1 where a score is NaN."""
     if (output.dtype.kind != "f" and output[0].size == 1) or output.dtype in (np.int64, np.bool_):
         return output.astype(np.int64)
     axes = [axis for axis in range(1, output.ndim) if output.shape[axis] > 1]
     if not axes:  # one score: a logit or a probability would need a threshold that is not known
-        return np.where(np.isnan(output), -1, 0)
+        return None
     axis = axes[0] if len(axes) == 3 else axes[-1]  # [classes, height, width], or classes last
     return np.where(np.isnan(output).any(axis), -1, output.argmax(axis))
 

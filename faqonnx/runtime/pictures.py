@@ -41,18 +41,21 @@ class Preprocess:
             recipe = _from_timm(config) if "mean" in config else _from_hugging_face(config)
             if (
                 not np.isfinite(np.array([*recipe.mean, recipe.rescale], float)).all()
-                or min(*recipe.std, recipe.crop) <= 0
+                or min(*recipe.std, recipe.crop, recipe.rescale) <= 0
             ):
-                raise ValueError("its deviation and crop must be positive")
+                raise ValueError("its deviation, crop and rescale factor must be positive")
+            if max(recipe.mean) > 255 * recipe.rescale:
+                raise ValueError("its mean is above the brightest pixel; divide the mean and the deviation by 255")
             return recipe
 
     def from_array(self, pictures: Array, signature: Signature, source: str) -> Array:
-        pictures = pictures[..., None] if pictures.ndim == 3 else pictures
+        shape = list(pictures.shape[1:])
+        pictures = pictures[..., None] if pictures.ndim == 3 and pictures.shape[2] > 4 else pictures
         if pictures.ndim == 4 and pictures.shape[3] not in (1, 3) and pictures.shape[1] in (1, 3):
             pictures = pictures.transpose(0, 2, 3, 1)
-        if pictures.dtype != np.uint8 or pictures.ndim != 4 or pictures.shape[3] not in (1, 3):
+        if pictures.dtype != np.uint8 or pictures.ndim != 4 or pictures.shape[3] not in (1, 3) or 0 in shape:
             raise InputError(
-                f"{source} holds {pictures.dtype} samples of shape {list(pictures.shape[1:])}, but --preprocess takes uint8"
+                f"{source} holds {pictures.dtype} samples of shape {shape}, but --preprocess takes uint8"
                 " pictures [count, height, width, 1 or 3]. Leave it out if the data is preprocessed already."
             )
         _, channels, size = self._wanted(signature)

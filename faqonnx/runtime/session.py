@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from faqonnx.errors import InputError, blame
 from faqonnx.graph.model import Model
 from faqonnx.graph.network import find_network
+from faqonnx.graph.provenance import Provenance
 from faqonnx.runtime.exact import Change, exact_copy
 from faqonnx.runtime.signature import Signature
 from faqonnx.weight import Array
@@ -24,7 +25,7 @@ class Session:
 
     def __init__(self, model: Model, *, provider: str = CPU, threads: int = 0, optimize: bool = True) -> None:
         self.name = model.name
-        self.signature = Signature.of(model)
+        self.signature, self.provenance = Signature.of(model), Provenance.read(model)
         provider = find_provider(provider)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # failures arrive as exceptions

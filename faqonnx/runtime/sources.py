@@ -4,7 +4,9 @@ import os
 import re
 import runpy
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,19 +36,24 @@ class Chunk:
 @dataclass(frozen=True)
 class Source:
     name: str
-    chunks: Callable[[Signature, int], Iterator[Chunk]]  # given the number of samples that is wanted at a time
+    chunks: Callable[[Signature, int, int], Iterator[Chunk]]  # given the samples wanted at a time, and their spacing
     samples: int | None = None
     files: Sequence[Path] = ()
     class_folders: int | None = None  # set if labels are the places of that many subfolders, with no class list
+    listed_classes: int | None = None
 
 
 def open_source(data: Any, preprocess: PathLike | None, classes: PathLike | None) -> Source:
     recipe = Preprocess.load(preprocess) if preprocess else None
+    if classes and not (isinstance(data, str | os.PathLike) and Path(data).is_dir()):
+        raise InputError("--classes names the classes of a folder of pictures. Leave it out for other data.")
     if isinstance(data, np.ndarray | Mapping):
         arrays = {"": data} if isinstance(data, np.ndarray) else {name: np.asarray(data[name]) for name in data}
         return _arrays("The data", arrays, recipe)
     if callable(data):
         return _function("The data", data, recipe)
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(f"A {type(data).__name__} is no form of data. Give a path, a numpy array, a dict of them, or a function.")
     path = Path(data)
     if match := re.fullmatch(r"(.+\.py):(\w+)", os.fspath(data)):
         return _function(str(path), lambda: _script_function(Path(match[1]), match[2])(), recipe, Path(match[1]))
@@ -67,19 +74,20 @@ def open_source(data: Any, preprocess: PathLike | None, classes: PathLike | None
 
 
 def _arrays(name: str, arrays: Mapping[str, Array | StoredArray], recipe: Preprocess | None, *files: Path) -> Source:
-    labels = {key: array for key, array in arrays.items() if key.lower() == "labels"}
+    labels = {key: array for key, array in arrays.items() if key.lower() in ("labels", "label")}
     arrays = {key: array for key, array in arrays.items() if key not in labels}
     if recipe and (images := [key for key in arrays if key.lower() == "images"]):
         arrays = {images[0]: arrays[images[0]]}
 
-    def chunks(signature: Signature, size: int) -> Iterator[Chunk]:
+    def chunks(signature: Signature, size: int, stride: int) -> Iterator[Chunk]:
         used = signature.name_arrays(arrays, name)
         lengths = {key: array.shape[0] if array.shape else 0 for key, array in (used | labels).items()}
         if len(set(lengths.values())) > 1:
             counts = ", ".join(f"{length} in {key}" for key, length in lengths.items())
             raise InputError(f"{name} has arrays of different lengths: {counts}. Give each one entry per sample.")
-        streams = [_pieces(array, size) for array in (used | labels).values() if array.shape]
-        for pieces in zip(*streams, strict=True):
+        streams = [_pieces(array, size * stride) for array in (used | labels).values() if array.shape]
+        for dense in zip(*streams, strict=True):
+            pieces = [piece[::stride] for piece in dense]
             yield _prepared(
                 Chunk(dict(zip(used, pieces, strict=False)), pieces[-1] if labels else None), recipe, signature, name
             )
@@ -101,18 +109,19 @@ def _prepared(chunk: Chunk, recipe: Preprocess | None, signature: Signature, nam
 
 
 def _pictures(folder: Path, recipe: Preprocess | None, classes: PathLike | None) -> Source:
-    files, labels, class_folders = list_pictures(folder, Path(classes) if classes else None)
+    listing = list_pictures(folder, Path(classes) if classes else None)
+    files, labels = listing.files, listing.labels
     if recipe is None:
         raise InputError(
             f"{folder} holds pictures. Say how the model wants them: --preprocess imagenet, unit or CONFIG.json."
         )
 
-    def chunks(signature: Signature, size: int) -> Iterator[Chunk]:
-        for start in range(0, len(files), size):
-            part = slice(start, start + size)
+    def chunks(signature: Signature, size: int, stride: int) -> Iterator[Chunk]:
+        for start in range(0, len(files), size * stride):
+            part = slice(start, start + size * stride, stride)
             yield Chunk({"": recipe.from_files(files[part], signature)}, None if labels is None else labels[part])
 
-    return Source(str(folder), chunks, len(files), files, class_folders)
+    return Source(str(folder), chunks, len(files), files, listing.class_folders, listing.listed_classes)
 
 
 def _test_set_number(path: Path) -> int:
@@ -121,9 +130,9 @@ def _test_set_number(path: Path) -> int:
 
 
 def _test_sets(path: Path, folders: list[Path]) -> Source:
-    def chunks(signature: Signature, _: int) -> Iterator[Chunk]:
+    def chunks(signature: Signature, size: int, stride: int) -> Iterator[Chunk]:
         names = [input.name for input in signature.inputs]
-        for folder in folders:
+        for folder in folders[::stride]:
             arrays = {}
             for place, name in enumerate(names):
                 file = folder / f"input_{place}.pb"
@@ -145,16 +154,30 @@ def _test_sets(path: Path, folders: list[Path]) -> Source:
 
 
 def _function(name: str, function: Callable[[], Iterable[Any]], recipe: Preprocess | None, *files: Path) -> Source:
-    def chunks(signature: Signature, _: int) -> Iterator[Chunk]:
-        with blame(f"{name} failed", "Make it yield arrays, dicts of arrays, or (inputs, labels) pairs.", Exception):
-            for item in function():
-                inputs, labels = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
-                arrays = (
-                    {key: np.asarray(inputs[key]) for key in inputs}
-                    if isinstance(inputs, Mapping)
-                    else {"": np.asarray(inputs)}
-                )
-                yield _prepared(Chunk(arrays, arrays.pop("labels", labels)), recipe, signature, name)
+    def items() -> Iterator[Chunk]:
+        given = function()
+        for item in [given] if isinstance(given, tuple | Mapping | np.ndarray) else given:  # returned, not yielded
+            inputs, labels = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
+            arrays = {key: np.asarray(inputs[key]) for key in inputs} if isinstance(inputs, Mapping) else {"": np.asarray(inputs)}
+            yield Chunk(arrays, arrays.pop("labels", labels))
+
+    def chunks(signature: Signature, size: int, stride: int) -> Iterator[Chunk]:
+        stream = items()
+        while True:
+            try:
+                with redirect_stdout(sys.stderr):  # stdout is for results
+                    chunk = next(stream, None)
+            except InputError:
+                raise
+            except (Exception, SystemExit) as error:
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                raise InputError(
+                    f"{name} failed with {error!r} in {Path(place.filename).name}, line {place.lineno}."
+                    " It should yield arrays, dicts of arrays, or (inputs, labels) pairs."
+                ) from error
+            if chunk is None:
+                return
+            yield _prepared(chunk, recipe, signature, name)
 
     return Source(name, chunks, None, files)
 

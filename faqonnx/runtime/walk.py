@@ -1,6 +1,7 @@
 """Running a model one stretch at a time, so that each layer's input can be seen, and the layer changed, before it runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +13,28 @@ from faqonnx.runtime.session import Session
 from faqonnx.weight import Array
 
 
+Names = tuple[str, str, str]  # codes, scale and zero point; or floats alone
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A tensor with its channels last, dequantized only where it is looked at."""
+
+    codes: Array
+    scale: Array | int
+    zero_point: Array | int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    def take(self, index: tuple[Array, ...]) -> Array:
+        real = self.codes[index].astype(np.float32)
+        real -= np.mean(self.zero_point, dtype=np.float32)
+        real *= np.mean(self.scale, dtype=np.float32)
+        return real if self.codes.dtype.kind in "iu" else np.nan_to_num(real).clip(-1e9, 1e9)
+
+
 class Walk:
     """Holds, for each batch, only the tensors that nodes still to run will need; as codes, where the model has codes."""
 
@@ -20,28 +43,24 @@ class Walk:
         self._held = [dict(batch) for batch in batches]
         self._done: set[str] = set()  # the outputs of the nodes that have run
 
-    def inputs_of(self, layer: Layer) -> Iterator[Array]:
-        """What the layer's weights multiply, batch by batch: float32, with the channels on the last axis."""
-        names = activation_tensors(layer)
-        assert names
-        channels_first = layer.weight.kernel and not attribute(layer.node, "channels_last", 0)
-        for values in self.real(*names):
-            yield (
-                np.moveaxis(values, 1, -1)
-                if channels_first
-                else values.swapaxes(-1, -2)
-                if attribute(layer.node, "transA")
-                else values
-            )
+    @property
+    def held(self) -> Collection[str]:
+        return self._held[0].keys()
 
-    def real(self, codes: str, scale: str = "", zero_point: str = "") -> Iterator[Array]:
-        for values in self.values([codes, scale, zero_point]):
-            real = values[codes].astype(np.float32)
-            if zero_point:
-                real -= values[zero_point]
-            if scale:
-                real *= values[scale]
-            yield real
+    def inputs_of(self, layer: Layer, also: Names | None = None) -> Iterator[list[Activation]]:
+        """For each batch, what the layer's weights multiply, and `also` a tensor that is laid out like its output."""
+        own = activation_tensors(layer)
+        assert own
+        wanted = [own, *([_before_dequantizing(self.scope, *also)] if also else [])]
+        channels_first = layer.weight.kernel and not attribute(layer.node, "channels_last", 0)
+        for values in self.values([name for names in wanted for name in names]):
+            arrays = [np.atleast_2d(values[names[0]]) for names in wanted]
+            arrays = [np.moveaxis(array, 1, -1) if channels_first else array for array in arrays]
+            arrays[0] = arrays[0].swapaxes(-1, -2) if attribute(layer.node, "transA") else arrays[0]
+            yield [
+                Activation(array, values.get(scale, 1), values.get(zero_point, 0))
+                for array, (_, scale, zero_point) in zip(arrays, wanted, strict=True)
+            ]
 
     def values(self, names: Sequence[str]) -> Iterator[dict[str, Array]]:
         """Ask in graph order: a tensor is dropped once the nodes that use it have run."""
@@ -85,7 +104,7 @@ class Walk:
         return False
 
 
-def activation_tensors(layer: Layer) -> tuple[str, str, str] | None:
+def activation_tensors(layer: Layer) -> Names | None:
     """The codes, scale and zero point (or the floats alone) that the layer's weights multiply, if they can be seen."""
     scope, node, operand = layer.scope, layer.node, layer.operand
     batched = (
@@ -96,13 +115,15 @@ def activation_tensors(layer: Layer) -> tuple[str, str, str] | None:
     if not layer.activation or scope.parent or scope.is_constant(layer.activation) or batched:
         return None
     source = scope.producer(layer.activation)
-    if source is not None and operator(source) == "DequantizeLinear":
-        scale = scope.tensor(source.input[1])
-        if scale is not None and np.prod(scale.dims) == 1:
-            return source.input[0], source.input[1], input_name(source, 2)
     dynamic = source.output[1] if source is not None and operator(source) == "DynamicQuantizeLinear" else ""
-    return (
-        layer.activation,
-        input_name(node, operand.activation_scale) or dynamic,
-        input_name(node, operand.activation_zero_point),
-    )
+    scale, zero_point = input_name(node, operand.activation_scale) or dynamic, input_name(node, operand.activation_zero_point)
+    return _before_dequantizing(scope, layer.activation, scale, zero_point)
+
+
+def _before_dequantizing(scope: Scope, name: str, scale: str, zero_point: str) -> Names:
+    source = scope.producer(name)
+    if source is not None and operator(source) == "DequantizeLinear":
+        stored = scope.tensor(source.input[1])
+        if stored is not None and np.prod(stored.dims) == 1:
+            return source.input[0], source.input[1], input_name(source, 2)
+    return name, scale, zero_point

@@ -5,7 +5,7 @@ import pytest
 
 from faqonnx import Mapping, generate_faultmap
 from faqonnx.conversion.prior import Moments
-from faqonnx.conversion.solver import solve
+from faqonnx.conversion.solver import Solver
 from faqonnx.weight import NumberFormat, Weight
 
 ONE = np.ones((1, 1), np.float32)
@@ -24,9 +24,8 @@ def problem(filters, channels, kernel, bits=8, groups=1):
 
 
 def dense(curvature, group):
-    directions, taps = curvature.directions[group], len(curvature.kernel)
-    gains = (curvature.strengths - curvature.floors)[group]
-    return np.kron(np.eye(len(directions) // taps), curvature.kernel) + directions * gains @ directions.T
+    factors, taps = curvature.factors[group], len(curvature.kernel)
+    return np.kron(np.eye(len(factors) // taps), curvature.kernel) + factors @ factors.T
 
 
 @pytest.mark.parametrize(("channels", "kernel", "groups"), [(40, (3, 3), 1), (1, (5, 5), 4), (3, (2,), 2), (70, (), 1)])
@@ -36,18 +35,19 @@ def test_the_quick_inverse_is_the_dense_one(channels, kernel, groups):
     for group in range(groups):
         hessian = dense(curvature, group)
         expected = np.linalg.solve(hessian + 0.3 * np.eye(len(hessian)), 0.3 * errors[group].T).T
-        assert np.allclose(curvature.shrink(errors, 0.3)[group], expected, atol=2e-2)
+        assert np.allclose(0.3 * curvature.inverse(0.3).times(errors)[group], expected, atol=2e-2)
         assert np.allclose(curvature.loss(errors)[group], (errors[group] @ hessian * errors[group]).sum(1), rtol=1e-3)
 
 
 def test_the_solver_closes_most_of_the_gap_between_rounding_and_the_optimum():
     targets, cells, curvature = problem(40, 1, (2, 2), bits=4)
-    codes, _ = solve(targets, ONE, cells, curvature, np.geomspace(0.2, 4, 8))
+    codes, _ = Solver(cells, curvature, np.geomspace(0.2, 4, 8)).solve(targets, ONE, 0 * ONE)
     every = np.array(list(product(range(-8, 8), repeat=4)), np.int8)
 
     def loss(codes, target):
         errors = (codes - target) * curvature.units[0]
-        return (errors @ dense(curvature, 0) * errors).sum(-1)
+        own = target / np.linalg.norm(target, axis=-1, keepdims=True).clip(1e-9)
+        return (errors @ dense(curvature, 0) * errors).sum(-1) + 4 / 16 * (errors * own).sum(-1) ** 2
 
     best = []
     for filter, target in enumerate(targets):

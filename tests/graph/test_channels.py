@@ -84,6 +84,10 @@ BETWEEN = {
         lambda graph, x: graph.Concat(graph.Relu((parts := _halves(graph, x))[0]), parts[1], axis=1),
         [4, 4],
     ),
+    "one channel widened by a constant": (
+        lambda graph, x: graph.Concat(graph.Mul(graph.ReduceMax(x, [1]), np.ones((5, 1, 1), np.float32)), graph.Slice(x, [0], [3], [1]), axis=1),
+        [5],
+    ),
     "slope per channel": (lambda graph, x: graph.PRelu(x, graph.floats(8, 1, 1)), [8]),
     "gain per column": (lambda graph, x: graph.Mul(x, graph.floats(8)), [8]),
     "batch norm": (lambda graph, x: graph.BatchNormalization(x, *np.abs(graph.floats(4, 8))), [8]),

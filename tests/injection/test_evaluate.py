@@ -45,6 +45,10 @@ def test_likeness_to_a_reference_needs_no_labels():
     assert result.sqnr_db == pytest.approx(10 * np.log10(26 / 4))
 
 
+def test_a_single_score_has_no_agreement():
+    assert evaluate(identity(), np.ones((3, 1)), reference=identity()).agreement is None
+
+
 def test_nan_outputs_are_wrong_answers():
     graph = Graph()
     model = graph.model(graph.Sqrt(graph.input("n", 2)))

@@ -79,6 +79,31 @@ def test_labels_are_read_as_people_save_them(tmp_path, table):
     assert (result.samples, result.accuracy) == (2, 1)
 
 
+def test_numbers_in_a_class_list_are_the_labels_ids(tmp_path):
+    paint(tmp_path, "a.jfif", "red")
+    (tmp_path / "labels.csv").write_text("a.jfif,1\na.jfif,1E+00")
+    (tmp_path / "classes.txt").write_text("1 red\n2 green\n3 blue")
+    result = evaluate(colour_model(), tmp_path, preprocess="unit")
+    assert (result.samples, result.accuracy) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("table", "classes", "cause"),
+    [
+        ("a,0\na.png,0", "", "line 1: no cell names a picture"),
+        ("a.png,0\na.png,1", "", "line 2: a.png was given another label"),
+        ("file,label\na.png,", "", "line 2: the label is missing"),
+        ("a.png,red", "name\nred\ngreen\nblue", "has 4 lines, but the model has 3"),
+    ],
+)
+def test_labels_that_could_be_misread_are_refused(tmp_path, table, classes, cause):
+    paint(tmp_path, "a.png", "red")
+    (tmp_path / "labels.csv").write_text(table)
+    (tmp_path / ("classes.txt" if classes else "notes.txt")).write_text(classes)
+    with pytest.raises(InputError, match=cause):
+        evaluate(colour_model(), tmp_path, preprocess="unit")
+
+
 def test_too_few_class_folders_need_a_class_list(tmp_path):
     paint(tmp_path, "blue/1.PNG", "blue")
     paint(tmp_path, "green/1.png", "green")
@@ -129,7 +154,9 @@ def test_a_config_crops_the_centre_unless_the_picture_has_the_models_size(tmp_pa
         ({"x": ROWS, "labels": [0]}, "different lengths"),
         ({"x": ROWS * np.nan}, "NaN"),
         ({"a": ROWS, "b": ROWS}, "no array for the input x"),
-        (lambda: 1 / 0, "division by zero"),
+        (lambda: 1 / 0, "ZeroDivisionError.*test_dataset.py, line"),
+        (lambda: exit(0), "SystemExit"),
+        ((ROWS, ROWS), "tuple is no form"),
         ("nowhere.npz", "no data at"),
     ],
 )
