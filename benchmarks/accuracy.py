@@ -25,7 +25,11 @@ def main(method: str) -> None:
     for name, rates in RATES[method].items():
         case = CASES[name]
         test = faqonnx.Dataset.load(case.test, "imagenet")
-        samples = {"images": np.load(case.calibration)["images"][:CIFAR_SAMPLES]} if case.calibration.is_file() else case.calibration
+        samples = (
+            {"images": np.load(case.calibration)["images"][:CIFAR_SAMPLES]}
+            if case.calibration.is_file()
+            else case.calibration
+        )
         options = {"data": samples, "preprocess": "imagenet"} if method == "calibrated" else {}
         healthy = faqonnx.evaluate(case.model, test).accuracy
         for rate in rates:
@@ -35,7 +39,12 @@ def main(method: str) -> None:
                 ours = faqonnx.convert(case.model, chip, **options).model
                 seconds = time.perf_counter() - start
                 models = faqonnx.convert(case.model, chip, method="nearest").model, ours
-                runs.append([*(100 * (healthy - faqonnx.evaluate(model, test, faultmap=chip).accuracy) for model in models), seconds])
+                runs.append(
+                    [
+                        *(100 * (healthy - faqonnx.evaluate(model, test, faultmap=chip).accuracy) for model in models),
+                        seconds,
+                    ]
+                )
             row(name, 100 * healthy, f"{rate:.0%}", *map(mean, zip(*runs, strict=True)))
 
 

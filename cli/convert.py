@@ -8,7 +8,7 @@ import faqonnx
 from faqonnx.errors import listing
 
 from . import options
-from .output import Row, outside_memory, progress_bar, summary
+from .output import Row, likeness, outside_memory, progress_bar, summary
 
 if TYPE_CHECKING:
     from faqonnx import Conversion
@@ -27,9 +27,7 @@ if TYPE_CHECKING:
 @options.data("Unlabelled samples to calibrate on", required=False)
 @options.keep
 @options.hardware()
-@click.option(
-    "--reorder/--no-reorder", default=True, help="Renumber channels so that they meet the cells that suit them."
-)
+@options.reorder
 @options.as_json
 def convert(model: Path, faultmap: Path, output: Path | None, as_json: bool, **settings: Any) -> None:
     """Rewrite a quantized model for one faulty chip."""
@@ -71,9 +69,7 @@ def held_back_rows(result: "Conversion") -> list[Row]:
     if result.held_back is None or result.data_free is None:
         return []
     rows = [("Data", f"{result.samples:,} samples, of which {result.held_back.samples:,} were held back")]
-    for name, likeness in (("Held back", result.held_back), ("Without data", result.data_free)):
-        agreement = "" if likeness.agreement is None else f"agreement {likeness.agreement:.1%}, "
-        rows.append((name, f"{agreement}cosine {likeness.cosine:.4f}, SQNR {likeness.sqnr_db:.1f} dB against the original"))
+    rows += [("Held back", likeness(result.held_back)), ("Without data", likeness(result.data_free))]
     if result.provenance.method == "balanced":
         rows.append(("Note", "Calibration did worse on those samples, so this is the result without data."))
     return rows

@@ -1,12 +1,22 @@
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import faqonnx
+from faqonnx.files import check_output
 
 from . import options
-from .output import summary
+from .output import say, summary, table
+
+if TYPE_CHECKING:
+    from faqonnx import FaultMap
+
+saving = options.together(
+    click.option("--chip-id", help="The chip's name.  [default: the file's name]"),
+    options.output("The fault map."),
+    options.as_json,
+)
 
 
 @click.group()
@@ -17,22 +27,86 @@ def faultmap() -> None:
 @faultmap.command()
 @click.option("--rate", type=float, required=True, help="The share of bits that are stuck: 0.04 is 4%.")
 @click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same chip.")
-@click.option("--rows", default=256, show_default=True, help="Rows of the buffer.")
-@click.option("--columns", default=256, show_default=True, help="Bytes in a row.")
-@click.option("--chip-id", help="The chip's name.  [default: the file's name]")
-@options.output("The fault map.")
-@options.as_json
+@options.buffer(default=256)
+@click.option(
+    "--cluster", type=click.Choice(["row", "column", "bitline"]), help="Put all faults into a few such lines."
+)
+@click.option("--density", default=0.5, show_default=True, help="The share of a faulty line's bits that are stuck.")
+@click.option("--polarity", type=click.Choice([0, 1]), help="Stick every bit at this value, as undervolting does.")
+@saving
 def generate(output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     """Make a random chip."""
-    chip = faqonnx.generate_faultmap(**settings)
+    _save(faqonnx.generate_faultmap(**settings), output, force, as_json)
+
+
+@faultmap.command("import")
+@click.argument("log", type=options.FILE)
+@options.buffer(default=None)
+@click.option(
+    "--fields", default="", metavar="NAMES", help="The log's columns in order, such as address,read,expected,-"
+)
+@click.option(
+    "--word-bits", default=8, show_default=True, help="The width of the words that the log's addresses count."
+)
+@click.option(
+    "--byte-order", type=click.Choice(["little", "big"]), default="little", show_default=True, help="Of a word's bytes."
+)
+@click.option(
+    "--pattern", type=lambda text: int(text, 0), metavar="WORD", help="What was written everywhere, such as 0x55."
+)
+@click.option("--dump", is_flag=True, help="The file is the buffer's raw bytes, as is any .bin.")
+@click.option("--address-radix", type=click.Choice([2, 10, 16]), help="Of addresses that have no prefix.")
+@click.option("--data-radix", type=click.Choice([2, 10, 16]), help="Of data that has no prefix.")
+@saving
+def import_log(log: Path, output: Path, force: bool, as_json: bool, **settings: Any) -> None:
+    """Read a memory tester's log."""
+    check_output(output, force=force, inputs=[log])
+    _save(faqonnx.import_faultmap(log, **settings), output, force, as_json)
+
+
+@faultmap.command()
+@click.argument("chips", nargs=-1, required=True, type=options.FILE)
+@saving
+def merge(chips: tuple[Path, ...], chip_id: str | None, output: Path, force: bool, as_json: bool) -> None:
+    """Join several tests of one chip."""
+    check_output(output, force=force, inputs=chips)
+    _save(faqonnx.merge_faultmaps(chips, chip_id=chip_id), output, force, as_json)
+
+
+@faultmap.command()
+@click.argument("chip", type=options.FILE)
+@click.option("-o", "--output", "--plot", type=options.FILE, help="Draw the map to a .png or .svg file.")
+@options.force
+@options.as_json
+def show(chip: Path, output: Path | None, force: bool, as_json: bool) -> None:
+    """Print the fault rates by bit and polarity."""
+    loaded = faqonnx.FaultMap.load(chip)
+    if output:
+        check_output(output, force=force, inputs=[chip])
+        faqonnx.plot_faultmap(loaded, output, force=force)
+    _describe(loaded, output, as_json)
+    if not as_json:
+        counts = enumerate(zip(*loaded.stuck_by_bit, strict=True))
+        rows = [[str(bit), *(f"{count / loaded.stuck0.size:.3%}" for count in pair)] for bit, pair in counts]
+        say()
+        table([["Bit", "Stuck at 0", "Stuck at 1"], *reversed(rows)])
+
+
+def _save(chip: "FaultMap", output: Path, force: bool, as_json: bool) -> None:
     chip.save(output, force=force)
+    _describe(faqonnx.FaultMap(chip.stuck0, chip.stuck1, chip.chip_id, output), output, as_json)
+
+
+def _describe(chip: "FaultMap", output: Path | None, as_json: bool) -> None:
     if as_json:
         click.echo(chip.to_json())
         return
+    low, high = map(sum, chip.stuck_by_bit)
     summary(
         [
+            ("Chip", chip.name),
             ("Buffer", "{} x {} bytes".format(*chip.shape)),
-            ("Stuck bits", f"{chip.stuck_bits:,} ({chip.rate:.3%})"),
-            ("Written to", str(output)),
+            ("Stuck bits", f"{chip.stuck_bits:,} ({chip.rate:.3%}): {low:,} at 0 and {high:,} at 1"),
+            ("Written to", str(output or "")),
         ]
     )

@@ -13,14 +13,17 @@ from .convert import convert
 from .demo import demo
 from .evaluate import evaluate
 from .faultmap import faultmap
+from .inspect import inspect
 from .output import say
 from .quantize import quantize
+from .retrain import retrain
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[demo, convert, evaluate, faultmap, quantize], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[demo, convert, evaluate, faultmap, quantize, retrain, inspect],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(faqonnx.__version__, prog_name="faqonnx")
 def cli() -> None:

@@ -57,11 +57,35 @@ def data(purpose: str, required: bool = True) -> Decorator:
 def output(help: str, required: bool = True) -> Decorator:
     return together(
         click.option("-o", "--output", type=FILE, required=required, help=help),
-        click.option("--force", is_flag=True, help="Replace the output if it exists."),
+        force,
     )
 
 
+def buffer(default: int | None) -> Decorator:
+    settings: dict[str, Any] = {"required": True} if default is None else {"default": default, "show_default": True}
+    return together(
+        click.option("--rows", type=int, help="Rows of the weight buffer.", **settings),
+        click.option("--columns", type=int, help="Bytes in a row.", **settings),
+    )
+
+
+def training(epochs: int) -> Decorator:
+    return together(
+        click.option("--epochs", default=epochs, show_default=True, help="Passes over the data."),
+        click.option(
+            "--batch-size", default=64, show_default=True, help="Samples per step, if the model leaves that open."
+        ),
+        click.option("--speed", default=1.0, show_default=True, help="A factor on the learning rates."),
+        click.option("--seed", default=0, show_default=True, help="The same seed gives the same model."),
+        click.option("--device", help="cpu or cuda.  [default: cuda if there is one]"),
+    )
+
+
+reorder = click.option(
+    "--reorder/--no-reorder", default=True, help="Renumber channels so that they meet the cells that suit them."
+)
 model = click.argument("model", type=FILE)
 classes = click.option("--classes", type=FILE, help="The class names in the model's order, one a line.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 keep = click.option("--keep", default="", metavar="bias,scales", help="Do not refit these.")
+force = click.option("--force", is_flag=True, help="Replace the output if it exists.")

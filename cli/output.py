@@ -3,11 +3,15 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
 from faqonnx.progress import Progress, silent
 from faqonnx.text import printable
+
+if TYPE_CHECKING:
+    from faqonnx.conversion.result import Likeness
 
 Row = tuple[str, str]
 
@@ -42,6 +46,11 @@ def percent(share: float | None, interval: tuple[float, float] | None = None) ->
     if share is None:
         return ""
     return f"{share:.2%}" + (f"  (95% interval {interval[0]:.2%} to {interval[1]:.2%})" if interval else "")
+
+
+def likeness(figures: "Likeness") -> str:
+    agreement = "" if figures.agreement is None else f"agreement {figures.agreement:.1%}, "
+    return f"{agreement}cosine {figures.cosine:.4f}, SQNR {figures.sqnr_db:.1f} dB against the original"
 
 
 @contextmanager

@@ -11,8 +11,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when onnxruntime is 
 if TYPE_CHECKING:
     from faqonnx.chip.faultmap import FaultMap as FaultMap
     from faqonnx.chip.generate import generate_faultmap as generate_faultmap
+    from faqonnx.chip.generate import merge_faultmaps as merge_faultmaps
     from faqonnx.chip.mapping import Mapping as Mapping
+    from faqonnx.chip.testlog import import_faultmap as import_faultmap
+    from faqonnx.conversion.inspect import Inspection as Inspection
+    from faqonnx.conversion.inspect import inspect as inspect
     from faqonnx.conversion.pipeline import convert as convert
+    from faqonnx.conversion.quantize import Quantization as Quantization
     from faqonnx.conversion.quantize import quantize as quantize
     from faqonnx.conversion.result import Conversion as Conversion
     from faqonnx.demo.run import run_demo as run_demo
@@ -20,7 +25,11 @@ if TYPE_CHECKING:
     from faqonnx.graph.model import Model as Model
     from faqonnx.injection.evaluate import Evaluation as Evaluation
     from faqonnx.injection.evaluate import evaluate as evaluate
+    from faqonnx.report.chip_plots import plot_faultmap as plot_faultmap
     from faqonnx.runtime.dataset import Dataset as Dataset
+    from faqonnx.training.fault_aware import make_fault_aware as make_fault_aware
+    from faqonnx.training.retrain import Retraining as Retraining
+    from faqonnx.training.retrain import retrain as retrain
 
 # Each name is imported on first use, so that a command pays only for the libraries that it needs.
 _MODULES = {
@@ -29,17 +38,26 @@ _MODULES = {
     "Evaluation": "injection.evaluate",
     "FaultMap": "chip.faultmap",
     "InputError": "errors",
+    "Inspection": "conversion.inspect",
     "Mapping": "chip.mapping",
     "Model": "graph.model",
+    "Quantization": "conversion.quantize",
+    "Retraining": "training.retrain",
     "convert": "conversion.pipeline",
     "evaluate": "injection.evaluate",
     "generate_faultmap": "chip.generate",
+    "import_faultmap": "chip.testlog",
+    "inspect": "conversion.inspect",
+    "make_fault_aware": "training.fault_aware",
+    "merge_faultmaps": "chip.generate",
+    "plot_faultmap": "report.chip_plots",
     "quantize": "conversion.quantize",
+    "retrain": "training.retrain",
     "run_demo": "demo.run",
 }
 
 if not TYPE_CHECKING:
-    __all__ = list(_MODULES)
+    __all__ = [name for name, module in _MODULES.items() if not module.startswith("training")]  # those need an extra
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:

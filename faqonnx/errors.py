@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 class InputError(Exception):
@@ -28,3 +29,10 @@ def listing(names: Sequence[object], most: int = 6) -> str:
     """Names for a message, cut short if there are many."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + rest
+
+
+def require_extra(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(
+            f'This needs {module}, which is not installed. In faqonnx\'s folder, run: pip install ".[{extra}]"'
+        )

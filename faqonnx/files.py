@@ -40,3 +40,8 @@ def written_whole(path: PathLike) -> Iterator[BinaryIO]:
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def make_folder(path: Path) -> None:
+    with blame(f"Cannot make the folder {path}", "Choose another output.", OSError):
+        path.mkdir(parents=True, exist_ok=True)

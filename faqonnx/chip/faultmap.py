@@ -77,6 +77,11 @@ class FaultMap(Result):
         return int(np.bitwise_count(self.stuck0 | self.stuck1).sum())
 
     @property
+    def stuck_by_bit(self) -> list[list[int]]:
+        """[polarity][bit]: in how many bytes that bit is stuck so."""
+        return [[int(np.count_nonzero(mask & 1 << bit)) for bit in range(8)] for mask in (self.stuck0, self.stuck1)]
+
+    @property
     def rate(self) -> float:
         return self.stuck_bits / (8 * self.stuck0.size)
 
@@ -91,7 +96,7 @@ class FaultMap(Result):
     def figures(self) -> dict[str, Any]:
         rows, columns = self.shape
         return {"chip": self.name, "rows": rows, "columns": columns, "sha256": self.digest} | self.named(
-            "stuck_bits", "rate"
+            "stuck_bits", "stuck_by_bit", "rate"
         )
 
 

@@ -1,26 +1,80 @@
-"""Random chips."""
+"""Random chips, and joining the tests of a real one."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from faqonnx.chip.faultmap import FaultMap, check_buffer
-from faqonnx.errors import InputError
-from faqonnx.weight import blocks
+from faqonnx.errors import InputError, listing
+from faqonnx.files import PathLike
+from faqonnx.weight import Array, blocks
+
+Cluster = Literal["row", "column", "bitline"]
 
 
 def generate_faultmap(
-    rate: float, seed: int, *, rows: int = 256, columns: int = 256, chip_id: str | None = None
+    rate: float,
+    seed: int,
+    *,
+    rows: int = 256,
+    columns: int = 256,
+    cluster: Cluster | None = None,
+    density: float = 0.5,
+    polarity: int | None = None,
+    chip_id: str | None = None,
 ) -> FaultMap:
-    """The paper's chip: each bit is stuck with probability `rate`, at 0 or 1 with equal odds."""
+    """By default the paper's chip: each bit is stuck with probability `rate`, at 0 or 1 with equal odds.
+
+    With `cluster` the same share of bits is stuck, but in a few rows, columns or bit lines, about `density` of each.
+    """
     if not 0 <= rate <= 1:
         raise InputError(f"The fault rate {rate} is not a probability. Give a number from 0 to 1: 0.04 is 4%.")
     if seed < 0:
         raise InputError(f"The seed {seed} is negative. Give a whole number from 0 up.")
+    if not 0 < density <= 1 or polarity not in (None, 0, 1) or cluster not in (None, "row", "column", "bitline"):
+        raise InputError(
+            "Give a density above 0 and up to 1, a polarity of 0 or 1, and row, column or bitline as the cluster."
+        )
     check_buffer(rows, columns)
     random = np.random.default_rng(seed)
 
-    def draw(probability: float) -> np.typing.NDArray[np.uint8]:
+    def draw(probability: float) -> Array:
         parts = (random.random(8 * (part.stop - part.start)) < probability for part in blocks(rows * columns, 8))
         return np.concatenate([np.packbits(part, bitorder="little") for part in parts]).reshape(rows, columns)
 
-    stuck, high = draw(rate), draw(0.5)
+    if cluster:
+        shape = {"row": (rows, 1, 1), "column": (1, columns, 1), "bitline": (1, columns, 8)}[cluster]
+        lines = math.prod(shape)
+        count = min(math.ceil(rate * lines / density), lines)
+        weak = np.broadcast_to((random.permutation(lines) < count).reshape(shape), (*shape[:2], 8))
+        stuck = draw(rate * lines / max(count, 1)) & np.packbits(weak, -1, bitorder="little")[..., 0]
+    else:
+        stuck = draw(rate)
+    high = draw(0.5 if polarity is None else polarity)
     return FaultMap(stuck & ~high, stuck & high, chip_id)
+
+
+def merge_faultmaps(faultmaps: Sequence[FaultMap | PathLike], *, chip_id: str | None = None) -> FaultMap:
+    """Every fault that any test of one chip found."""
+    if not faultmaps:
+        raise InputError("There is nothing to merge. Give at least one fault map.")
+    merged, names = FaultMap.load(faultmaps[0]), set()
+    for source in faultmaps:
+        test = FaultMap.load(source)
+        where = str(test.path or test.name)
+        if test.shape != merged.shape:
+            raise InputError(
+                f"{where} has the shape {list(test.shape)}, not {list(merged.shape)}. Merge tests of one buffer."
+            )
+        try:
+            merged = FaultMap(merged.stuck0 | test.stuck0, merged.stuck1 | test.stuck1)
+        except InputError as error:
+            raise InputError(f"{where} contradicts the maps before it. {error}") from error
+        names |= {test.chip_id} if test.chip_id else set()
+    if len(names) > 1 and not chip_id:
+        raise InputError(
+            f"The maps are of different chips: {listing(sorted(names))}. If they are one, name it with --chip-id."
+        )
+    return FaultMap(merged.stuck0, merged.stuck1, chip_id or next(iter(names), None))

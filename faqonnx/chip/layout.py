@@ -26,7 +26,8 @@ class Layout:
     order: tuple[str, ...] = ("filter", "input")
     padded: tuple[Axis, ...] = ()
     inputs: Literal["channels_first", "channels_last"] = "channels_first"
-    placement: Literal["restart", "follow"] = "restart"
+    placement: Literal["restart", "follow", "end"] = "restart"
+    groups: Literal["together", "restart"] = "together"
     base: int = 0
     align: int = 1
     wrap: bool = True
@@ -46,6 +47,7 @@ class Layout:
         ranges = sorted(self.banks)
         for key, valid, wanted in (
             ("base", 0 <= self.base < 1 << 40, "a byte offset from 0 up"),
+            ("groups", self.groups == "together" or "group" not in self.order, "together, or an order without group"),
             ("align", 1 <= self.align < 1 << 40, "a number of bytes from 1 up"),
             ("bits", self.bits is None or 2 <= self.bits <= 16, "a width from 2 to 16"),
             ("lanes", self.lanes and sorted(self.lanes) == list(range(len(self.lanes))), "each of 0, 1, ... once"),
@@ -123,7 +125,7 @@ class Layout:
         channel, tap = np.divmod(input, weight.taps)
         width = weight.kernel[-1] if weight.kernel else 1
         named = {loop.partition(":")[0] for loop in self.order}
-        per_group = weight.filters // weight.groups if "group" in named else weight.filters
+        per_group = weight.filters // weight.groups if "group" in named or self.groups == "restart" else weight.filters
         axes = {
             "group": (filter // per_group, weight.groups),
             "filter": (filter % per_group, per_group),

@@ -98,11 +98,15 @@ class Mapping:
                 placements[weight.name] = Placement(weight, plain, buffer, int(addresses.min()), length, addresses)
                 continue
             region = layout.banks, layout.base
-            start = ends.get(region, layout.base) if layout.placement == "follow" else layout.base
-            start += -start % layout.align
             length = -(-layout.slots(weight, buffer)[2] * layout.slot_bits(weight) // 8)
+            capacity = layout.capacity(buffer)
+            if layout.placement == "end":
+                start = (-length - layout.base - max(layout.copies)) % capacity // layout.align * layout.align
+            else:
+                start = ends.get(region, layout.base) if layout.placement == "follow" else layout.base
+                start += -start % layout.align
             ends[region] = start + length
-            needed, capacity = start + length + max(layout.copies), layout.capacity(buffer)
+            needed = start + length + max(layout.copies)
             if needed > capacity and not layout.wrap:
                 raise InputError(
                     f"The model does not fit: layer {weight.name} ends at byte {needed} of {capacity}. Check the fault"

@@ -60,6 +60,14 @@ class Placement:
         by_filter, by_input = self._bit_offsets()
         return self._bytes(by_filter[filters] @ by_input)
 
+    def fills(self) -> Array:
+        """[filters, inputs]: how often the addresses have wrapped round before each weight."""
+        if self.explicit is not None:
+            return np.zeros(self.explicit.shape[1:], int)
+        by_filter, by_input, _ = self.layout.slots(self.weight, self.buffer)
+        offsets = self.start + by_filter @ by_input * self.layout.slot_bits(self.weight) // 8
+        return np.asarray(offsets // self.layout.capacity(self.buffer))
+
     def _bit_offsets(self) -> tuple[Array, Array]:
         """Factors whose product is each weight's offset from `start` in bits, but for whole turns round the banks."""
         by_filter, by_input, _ = self.layout.slots(self.weight, self.buffer)

@@ -14,11 +14,11 @@ from faqonnx.conversion.reorder import Importance, choose_order, weigh
 from faqonnx.conversion.result import Choice
 from faqonnx.conversion.solver import Solver
 from faqonnx.conversion.threads import one_blas_thread
+from faqonnx.errors import InputError
 from faqonnx.graph.channels import Channels, find_channels
 from faqonnx.graph.layer import Layer
 from faqonnx.graph.network import Network
 from faqonnx.graph.renumber import Renumbering
-from faqonnx.errors import InputError
 from faqonnx.runtime.walk import Walk, activation_tensors
 from faqonnx.weight import Array
 
@@ -78,7 +78,11 @@ class Prior:
         weight, moments = layer.weight, self.moments(layer)
         moments = moments.take(renumbering.input_channels(weight)) if renumbering else moments
         note = "" if layer.name in self.measured else "its input cannot be seen, and a flat prior is used"
-        return Choice(Solver(cells, moments.curvature(weight), _PENALTIES).solve(codes, layer.scales(), layer.zero_points())[0], "balanced", note)
+        return Choice(
+            Solver(cells, moments.curvature(weight), _PENALTIES).solve(codes, layer.scales(), layer.zero_points())[0],
+            "balanced",
+            note,
+        )
 
     @cached_property
     def _channels(self) -> Channels:

@@ -59,8 +59,12 @@ class Calibration:
         """The converted model's windows, and how far the original weights on them fall short of the original output."""
         weight = layer.weight
         filters = weights.reshape(weight.groups, -1, weight.inputs).swapaxes(1, 2)
-        rows = min(max(_ROWS_PER_INPUT * weight.inputs, _MIN_ROWS), _MAX_ROWS, _MAX_VALUES // (weight.groups * weight.inputs))
-        streams: list[Iterable[list[Activation]]] = [walk.inputs_of(layer, skip) for walk in (self._original, self._converted)]
+        rows = min(
+            max(_ROWS_PER_INPUT * weight.inputs, _MIN_ROWS), _MAX_ROWS, _MAX_VALUES // (weight.groups * weight.inputs)
+        )
+        streams: list[Iterable[list[Activation]]] = [
+            walk.inputs_of(layer, skip) for walk in (self._original, self._converted)
+        ]
         inputs, shortfalls = [], []
         for (original, *original_skip), (converted, *converted_skip) in zip(*streams, strict=True):
             windows = Windows(layer, converted.shape)

@@ -1,5 +1,7 @@
 """Samples to fit on, and samples held back to choose between results."""
 
+import hashlib
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,7 +28,9 @@ class Holdout:
     expected: list[list[Array]]  # the original's outputs for `held`
 
     @classmethod
-    def draw(cls, dataset: Dataset, original: Model, most: int = MAX_SAMPLES, most_values: int = MAX_VALUES) -> "Holdout":
+    def draw(
+        cls, dataset: Dataset, original: Model, most: int = MAX_SAMPLES, most_values: int = MAX_VALUES
+    ) -> "Holdout":
         batches = dataset.sample(Signature.of(original), most, most_values, 64)
         if len(batches) < 2:
             raise InputError(
@@ -41,6 +45,24 @@ class Holdout:
     def fingerprints(self) -> list[str]:
         """Those held back count too, since they had a say in the result."""
         return [fingerprint for batch in self.fitting + self.held for fingerprint in fingerprints(batch)]
+
+    @property
+    def digest(self) -> str:
+        labels = [batch.labels.tolist() for batch in self.fitting + self.held if batch.labels is not None]
+        return hashlib.sha256(repr((self.fingerprints, labels)).encode()).hexdigest()
+
+    def smaller(self) -> "Holdout":
+        """As many of the samples as calibration takes, on the same sides of the split."""
+        values = sum(array.size for batch in self.fitting for array in batch.inputs.values())
+        step = max(math.ceil(len(self.fingerprints) / MAX_SAMPLES), math.ceil(values / MAX_VALUES))
+        return Holdout(self.dataset, self.fitting[::step], self.held[::step], self.expected[::step])
+
+    def check_labels(self) -> None:
+        """That any labels are classes of the model."""
+        scores, example = Scores(self.dataset), self.held[0].rows(self.expected[0][0])[:1]
+        for batch in self.fitting + self.held:
+            if batch.labels is not None:
+                scores.add(replace(batch, padding=0), [example.repeat(batch.samples, 0)])
 
     def likeness(self, model: Model) -> Likeness:
         session, scores = Session.exact(model), Scores(self.dataset)

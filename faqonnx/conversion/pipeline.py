@@ -54,7 +54,9 @@ def convert(
     """
     method = method or ("balanced" if data is None else "calibrated")
     if method != "calibrated" and (data is not None or preprocess):
-        raise InputError(f"The method {method} uses no data. Leave out --data and --preprocess, or give data for calibrated.")
+        raise InputError(
+            f"The method {method} uses no data. Leave out --data and --preprocess, or give data for calibrated."
+        )
     chip, converter = Chip.load(faultmap, mapping, protect), Converter(Model.load(model), reorder=reorder, keep=keep)
     inputs = chip.files + (converter.use_data(data, preprocess).dataset.files if data is not None else [])
     if output is not None:
@@ -112,7 +114,13 @@ class Converter:
         return self.probed.measure(self.network, [batch.inputs for batch in some])
 
     def convert(
-        self, chip: Chip, method: Method, output: PathLike | None = None, *, last: bool = False, progress: Progress = silent
+        self,
+        chip: Chip,
+        method: Method,
+        output: PathLike | None = None,
+        *,
+        last: bool = False,
+        progress: Progress = silent,
     ) -> Conversion:
         """The `last` conversion may rewrite the converter's own model, which saves a copy of it."""
         if method not in get_args(Method):
@@ -121,7 +129,9 @@ class Converter:
             raise InputError("The method calibrated needs samples. Give --data, or choose balanced, which needs none.")
         placed, layers = chip.place(self.network.weights), {layer.name: layer for layer in self.network.layers}
         cells = {name: placement.cells(chip.faultmap) for name, placement in placed.items()}
-        job = _Job(chip, cells, {name: Damage.measure(layers[name], placed[name], cells[name]) for name in placed}, progress)
+        job = _Job(
+            chip, cells, {name: Damage.measure(layers[name], placed[name], cells[name]) for name in placed}, progress
+        )
         path = None if output is None else Path(output)
         if method != "calibrated":
             return self._rewrite(job, method, self.network if last else self._copy(), path)
@@ -140,7 +150,9 @@ class Converter:
         result, likeness = (calibrated, ours) if ours.is_no_worse_than(theirs) else (data_free, theirs)
         provenance = result.provenance.fitted_on(self.holdout.fingerprints)
         provenance.write(result.model)
-        return replace(result, provenance=provenance, samples=len(self.holdout.fingerprints), held_back=likeness, data_free=theirs)
+        return replace(
+            result, provenance=provenance, samples=len(self.holdout.fingerprints), held_back=likeness, data_free=theirs
+        )
 
     def _rewrite(self, job: _Job, method: Method, network: Network, path: Path | None) -> Conversion:
         digest, cells = self.digest, job.cells
@@ -164,7 +176,9 @@ class Converter:
                 if calibration and prior and prior.can_fit(layer):
                     choice = calibration.fit(layer, own)
                 else:
-                    choice = prior.balance(layer, codes, own, renumbering) if prior else Choice(own.nearest(codes), method)
+                    choice = (
+                        prior.balance(layer, codes, own, renumbering) if prior else Choice(own.nearest(codes), method)
+                    )
                 reports[layer.name] = job.damages[layer.name].after(layer.name, codes, choice)
                 return choice.codes
 
@@ -183,6 +197,8 @@ class Converter:
                         current = {layer.name: layer for layer in network.layers}
             moved, faultmap, mapping = renumbering.moved if renumbering else 0, job.chip.faultmap, job.chip.mapping
             hardware = faultmap.name, faultmap.digest, mapping.name, mapping.keys, mapping.digest
-            provenance = Provenance(method, digest, *hardware, [name for name in reports if name not in cells], moved > 0)
+            provenance = Provenance(
+                method, digest, *hardware, [name for name in reports if name not in cells], moved > 0
+            )
             provenance.write(network.model)
         return Conversion(network.model, provenance, list(reports.values()), network.float_layers, moved, path)

@@ -62,11 +62,17 @@ class Moments:
             np.stack([self.mean, np.full_like(self.mean, self.mean.mean())], -1).reshape(*residual.shape[:2], 2) / units
         )
         # H's factors are those of the channels times the patterns on the taps. Only the strongest are kept.
-        on_channels = np.concatenate([means * np.sqrt(weight.taps), *(factors * np.sqrt(power) for power in powers)], -1)
+        on_channels = np.concatenate(
+            [means * np.sqrt(weight.taps), *(factors * np.sqrt(power) for power in powers)], -1
+        )
         mode = np.concatenate([[0, 0], np.repeat(np.arange(weight.taps), factors.shape[-1])])
         chosen = np.argsort(-np.square(on_channels).sum((0, 1)), kind="stable")[:_DIRECTIONS]
         strongest = on_channels[:, :, None, chosen].astype(np.float32) * modes[:, mode[chosen]].astype(np.float32)
-        arrays = np.repeat(units, weight.taps, 1).swapaxes(1, 2), floor * (modes * powers) @ modes.T, strongest.reshape(weight.groups, weight.inputs, -1)
+        arrays = (
+            np.repeat(units, weight.taps, 1).swapaxes(1, 2),
+            floor * (modes * powers) @ modes.T,
+            strongest.reshape(weight.groups, weight.inputs, -1),
+        )
         return Curvature(*(np.ascontiguousarray(array, np.float32) for array in arrays))
 
 

@@ -9,13 +9,10 @@ import math
 import numpy as np
 from onnx import ValueInfoProto
 
-from faqonnx.conversion.prior import Moments
-from faqonnx.errors import InputError
 from faqonnx.graph.network import Network
 from faqonnx.graph.scope import Scope, Use, input_name, operator
 from faqonnx.graph.storage import MOVES
 from faqonnx.runtime.signature import Input, Signature
-from faqonnx.runtime.walk import Walk, activation_tensors
 from faqonnx.weight import Array
 
 _ELEMENTS = 1 << 20  # in all probes together: six pictures of 224 x 224

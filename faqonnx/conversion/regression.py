@@ -50,7 +50,9 @@ class Regression:
         mean_output = (weights.reshape(groups, -1, width) * mean_input).sum(-1) + mean_shortfall[:, 0]
         return cls(weights + repair.reshape(weights.shape), curvature, mean_input, mean_output.ravel())
 
-    def round(self, scales: Array, zero_points: Array, cells: Cells, smallest_gains: Array | None) -> tuple[Array, Array, Array]:
+    def round(
+        self, scales: Array, zero_points: Array, cells: Cells, smallest_gains: Array | None
+    ) -> tuple[Array, Array, Array]:
         """Codes; each filter's shift of its bias; and its gain in scale, which is 1 unless `smallest_gains` is given."""
         groups, _, width = self.mean_input.shape
         wanted = np.clip(self.targets / np.where(np.abs(scales) > 1e-30, scales, np.inf), -1e6, 1e6)

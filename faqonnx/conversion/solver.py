@@ -38,9 +38,15 @@ class Curvature:
         """Of H + penalty, by Woodbury's identity."""
         on_taps = np.linalg.inv(self.kernel + penalty * np.eye(len(self.kernel))).astype(np.float32)
         groups, _, rank = self.factors.shape
-        pulled = (on_taps @ self.factors.reshape(groups, -1, len(on_taps), rank)).reshape(self.factors.shape) if rank else self.factors
+        pulled = (
+            (on_taps @ self.factors.reshape(groups, -1, len(on_taps), rank)).reshape(self.factors.shape)
+            if rank
+            else self.factors
+        )
         core = (self.factors.swapaxes(1, 2) @ pulled).astype(np.float64)
-        core += np.eye(rank) * (1 + 1e-6 * np.trace(core, axis1=1, axis2=2) / max(rank, 1))[:, None, None]  # against rounding
+        core += (
+            np.eye(rank) * (1 + 1e-6 * np.trace(core, axis1=1, axis2=2) / max(rank, 1))[:, None, None]
+        )  # against rounding
         return Inverse(penalty, on_taps, pulled @ inverse_root(core))
 
 
@@ -103,17 +109,22 @@ class Solver:
             codes[rows], losses[rows] = self._admm(own, template, units, project, part[0])
 
         block = min(max(1 << 16, rank * inputs // 4), 1 << 20)  # enough rows to pay for reading the factors
-        some_groups, some_filters = blocks(groups, targets.size // groups, block), blocks(filters // groups, inputs, block)
+        some_groups, some_filters = (
+            blocks(groups, targets.size // groups, block),
+            blocks(filters // groups, inputs, block),
+        )
         in_threads(solve_block, product(some_groups, some_filters))
         return codes, losses
 
-    def _admm(self, targets: Array, template: Array, units: Array, project: Projection, groups: slice) -> tuple[Array, Array]:
+    def _admm(
+        self, targets: Array, template: Array, units: Array, project: Projection, groups: slice
+    ) -> tuple[Array, Array]:
         def round_to_cells(values: Array) -> Array:
             return project(values.reshape(-1, values.shape[-1])).reshape(values.shape)
 
         def loss_of(errors: Array) -> Array:
             scaled = errors * units
-            return self._curvature.loss(scaled, groups) + on_template * _dot(scaled, template) ** 2
+            return np.asarray(self._curvature.loss(scaled, groups) + on_template * _dot(scaled, template) ** 2)
 
         on_template = min(targets.shape[-1] * _TEMPLATE_SHARE, _TEMPLATE_MOST)
         best = round_to_cells(targets)
@@ -126,7 +137,9 @@ class Solver:
             wanted = errors - dual
             wanted *= units
             wanted = inverse.times(wanted, groups)
-            wanted -= template * (_dot(wanted, template) * (on_template / (on_template + 1 + inverse.penalty)))[..., None]
+            wanted -= (
+                template * (_dot(wanted, template) * (on_template / (on_template + 1 + inverse.penalty)))[..., None]
+            )
             wanted *= _RELAXATION * inverse.penalty / units
             errors *= 1 - _RELAXATION
             dual += errors

@@ -37,19 +37,32 @@ class Affine:
             elif not name and not other[1] and _meets_filters(layer, scope.constant(other[0])):
                 name = other[0]
         source, step, bias_scale = scope.producer(name), None, None
-        if source is not None and _is_private(scope, name) and operator(source) in ("Reshape", "Unsqueeze", "DequantizeLinear"):
+        if (
+            source is not None
+            and _is_private(scope, name)
+            and operator(source) in ("Reshape", "Unsqueeze", "DequantizeLinear")
+        ):
             name = source.input[0]
             if operator(source) == "DequantizeLinear":
                 step, bias_scale = scope.constant(source.input[1]), _own(scope, source.input[1], filters)
         elif implied and (input_scale := scope.constant(input_name(node, layer.operand.activation_scale))) is not None:
             step = input_scale * layer.scales()[:, 0]
         bias = _own(scope, name, filters) if plain and not keep_bias else None
-        if bias is not None and bias.data_type not in ((TensorProto.FLOAT, TensorProto.FLOAT16) if step is None else (TensorProto.INT32,)):
+        if bias is not None and bias.data_type not in (
+            (TensorProto.FLOAT, TensorProto.FLOAT16) if step is None else (TensorProto.INT32,)
+        ):
             bias = None
         # Fused kernels take an integer bias to be in units of input scale x weight scale, so the two move together.
         bias_follows = (step is None and not implied) or (bias is not None and (implied or bias_scale is not None))
         stores_codes = layer.storage.tensor.data_type == layer.storage.code_type
-        free = plain and not keep_scales and bias_follows and stores_codes and not grid.block and layer.scales().shape == (filters, 1)
+        free = (
+            plain
+            and not keep_scales
+            and bias_follows
+            and stores_codes
+            and not grid.block
+            and layer.scales().shape == (filters, 1)
+        )
         scale = _own(scope, grid.scale, filters) if free else None
         return cls(layer, bias, None if step is None else step.astype(np.float64).ravel(), bias_scale, scale, skip)
 
@@ -57,7 +70,9 @@ class Affine:
         """How far each filter's scale may shrink before its integer bias leaves the safe range."""
         if self.bias is None or self.bias_step is None:
             return np.zeros(self.layer.weight.filters)
-        return np.asarray(np.minimum(np.abs(self.layer.scope.model.read(self.bias).ravel().astype(float)) / _SAFE_BIAS, 1))
+        return np.asarray(
+            np.minimum(np.abs(self.layer.scope.model.read(self.bias).ravel().astype(float)) / _SAFE_BIAS, 1)
+        )
 
     def write(self, shifts: Array, gains: Array) -> None:
         """Add `shifts` to the real bias and multiply the scales by `gains`, as far as the layer has them."""
@@ -72,7 +87,9 @@ class Affine:
                 new = old + shifts
             else:
                 limit = np.maximum(np.abs(old), _SAFE_BIAS)
-                new = np.rint((old + shifts / np.where(self.bias_step, self.bias_step, np.inf)) / gains).clip(-limit, limit)
+                new = np.rint((old + shifts / np.where(self.bias_step, self.bias_step, np.inf)) / gains).clip(
+                    -limit, limit
+                )
             model.write(self.bias, new.reshape(self.bias.dims))
 
 
@@ -80,7 +97,9 @@ def _additions(layer: Layer) -> list[Use]:
     """The Add nodes that the output runs through, in its own units, before anything else happens to it."""
     scope, name, additions = layer.scope, layer.node.output[0], []
     unscaled = layer.node.op_type in ("ConvInteger", "MatMulInteger")
-    if unscaled and (not layer.storage.grid.scale or operator(scope.producer(layer.activation)) != "DynamicQuantizeLinear"):
+    if unscaled and (
+        not layer.storage.grid.scale or operator(scope.producer(layer.activation)) != "DynamicQuantizeLinear"
+    ):
         return []
     if layer.node.op_type in ("Attention", "QAttention") or attribute(layer.node, "activation"):
         return []
@@ -88,7 +107,9 @@ def _additions(layer: Layer) -> list[Use]:
         kind = operator(node)
         if kind in ("Add", "QLinearAdd"):
             additions.append(uses[0])
-            if not any(scope.is_constant(source) for source in (node.input[0], node.input[3 if kind == "QLinearAdd" else 1])):
+            if not any(
+                scope.is_constant(source) for source in (node.input[0], node.input[3 if kind == "QLinearAdd" else 1])
+            ):
                 break
         elif kind == "Mul" and unscaled:
             unscaled = False

@@ -174,7 +174,9 @@ class _Flow:
         if kind not in _CONVOLUTIONS and (len(grid.shape) != 2 or weight.size != np.prod(grid.shape)):
             raise _Pinned
         axis, source = -1 - len(weight.kernel), self.lanes.get(layer.activation)
-        if source and (source.axis != axis or not (source.flat or weight.channels * weight.groups == len(source.numbers))):
+        if source and (
+            source.axis != axis or not (source.flat or weight.channels * weight.groups == len(source.numbers))
+        ):
             self._pin(source.numbers)
             source = None
         filters = self._fresh(weight.filters)

@@ -17,11 +17,17 @@ class Windows:
         rank = len(kernel)
         self._transposed = layer.weight.kind == "transposed"
         self._kernel, self._sizes = kernel, np.array(shape[len(shape) - 1 - rank : -1], int)
-        self._strides, self._dilations = (np.array(attribute(node, name, [1] * rank), int) for name in ("strides", "dilations"))
+        self._strides, self._dilations = (
+            np.array(attribute(node, name, [1] * rank), int) for name in ("strides", "dilations")
+        )
         reach = (kernel - 1) * self._dilations + 1
         self._before, after = np.array(attribute(node, "pads", [0] * 2 * rank), int).reshape(2, rank)
         if (mode := attribute(node, "auto_pad", b"NOTSET")).startswith(b"SAME"):
-            covered = self._strides if self._transposed else self._sizes - (-(-self._sizes // self._strides) - 1) * self._strides
+            covered = (
+                self._strides
+                if self._transposed
+                else self._sizes - (-(-self._sizes // self._strides) - 1) * self._strides
+            )
             total = np.maximum(reach - covered, 0)
             self._before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
             after = total - self._before

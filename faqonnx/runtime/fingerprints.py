@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Iterable, Iterator
 
 from faqonnx.errors import InputError
-from faqonnx.graph.model import Model
 from faqonnx.graph.provenance import Provenance
 from faqonnx.runtime.dataset import Batch
 

@@ -50,22 +50,36 @@ def list_pictures(folder: Path, class_list: Path | None) -> Listing:
     if "labels.csv" in by_name:
         labelled = _read_labels(by_name["labels.csv"], classes)
         return Listing(list(labelled), list(labelled.values()), None, classes.count)
-    loose, subfolders = [entry for entry in entries if _is_picture(entry.name)], [entry for entry in entries if entry.is_dir()]
+    loose, subfolders = (
+        [entry for entry in entries if _is_picture(entry.name)],
+        [entry for entry in entries if entry.is_dir()],
+    )
     inside = [
-        sorted(file for file in entry.rglob("*") if _is_picture(file.name) and all(map(_is_visible, file.relative_to(entry).parts)))
+        sorted(
+            file
+            for file in entry.rglob("*")
+            if _is_picture(file.name) and all(map(_is_visible, file.relative_to(entry).parts))
+        )
         for entry in subfolders
     ]
     if loose and any(inside):
-        raise InputError(f"{folder} has pictures both in subfolders and beside them. Sort them all, or add a labels.csv.")
+        raise InputError(
+            f"{folder} has pictures both in subfolders and beside them. Sort them all, or add a labels.csv."
+        )
     if loose:
         return Listing(loose)
     if not any(inside):
-        raise InputError(f"{folder} has no samples: it holds no pictures and no test_data_set_N folders. Check the path.")
+        raise InputError(
+            f"{folder} has no samples: it holds no pictures and no test_data_set_N folders. Check the path."
+        )
     numbers = [
-        classes.number(entry.name, str(entry), may_be_number=False) if classes.path else place for place, entry in enumerate(subfolders)
+        classes.number(entry.name, str(entry), may_be_number=False) if classes.path else place
+        for place, entry in enumerate(subfolders)
     ]
     labels = [label for label, files in zip(numbers, inside, strict=True) for _ in files]
-    return Listing([file for files in inside for file in files], labels, None if classes.path else len(subfolders), classes.count)
+    return Listing(
+        [file for files in inside for file in files], labels, None if classes.path else len(subfolders), classes.count
+    )
 
 
 def _is_visible(name: str) -> bool:
@@ -74,7 +88,12 @@ def _is_visible(name: str) -> bool:
 
 @cache
 def _suffixes() -> set[str]:
-    return {suffix for suffix, format in Image.registered_extensions().items() if format in Image.OPEN} - {".h5", ".hdf", ".eps", ".ps"}
+    return {suffix for suffix, format in Image.registered_extensions().items() if format in Image.OPEN} - {
+        ".h5",
+        ".hdf",
+        ".eps",
+        ".ps",
+    }
 
 
 def _is_picture(name: str) -> bool:
@@ -93,9 +112,15 @@ def _read_labels(path: Path, classes: _ClassList) -> dict[Path, int]:
             heading = [cell.lower() for cell in cells]  # or a title, if the heading is still to come
             continue
         named = [heading.index(name) for name in _LABEL_HEADINGS if name in heading][:1]
-        found = [cells[column] for column in named or range(len(cells)) if column != place and cells[column : column + 1] not in ([], [""])]
+        found = [
+            cells[column]
+            for column in named or range(len(cells))
+            if column != place and cells[column : column + 1] not in ([], [""])
+        ]
         if len(found) != 1:
-            cause = "several cells could be the label. Head its column `label`" if found else "the label is missing. Add it"
+            cause = (
+                "several cells could be the label. Head its column `label`" if found else "the label is missing. Add it"
+            )
             raise InputError(f"{where}: {cause}.")
         file, label = path.parent / cells[place].replace("\\", "/"), classes.number(found[0], where, may_be_number=True)
         if not file.is_file():

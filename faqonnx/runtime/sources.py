@@ -53,7 +53,9 @@ def open_source(data: Any, preprocess: PathLike | None, classes: PathLike | None
     if callable(data):
         return _function("The data", data, recipe)
     if not isinstance(data, str | os.PathLike):
-        raise InputError(f"A {type(data).__name__} is no form of data. Give a path, a numpy array, a dict of them, or a function.")
+        raise InputError(
+            f"A {type(data).__name__} is no form of data. Give a path, a numpy array, a dict of them, or a function."
+        )
     path = Path(data)
     if match := re.fullmatch(r"(.+\.py):(\w+)", os.fspath(data)):
         return _function(str(path), lambda: _script_function(Path(match[1]), match[2])(), recipe, Path(match[1]))
@@ -158,7 +160,11 @@ def _function(name: str, function: Callable[[], Iterable[Any]], recipe: Preproce
         given = function()
         for item in [given] if isinstance(given, tuple | Mapping | np.ndarray) else given:  # returned, not yielded
             inputs, labels = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
-            arrays = {key: np.asarray(inputs[key]) for key in inputs} if isinstance(inputs, Mapping) else {"": np.asarray(inputs)}
+            arrays = (
+                {key: np.asarray(inputs[key]) for key in inputs}
+                if isinstance(inputs, Mapping)
+                else {"": np.asarray(inputs)}
+            )
             yield Chunk(arrays, arrays.pop("labels", labels))
 
     def chunks(signature: Signature, size: int, stride: int) -> Iterator[Chunk]:

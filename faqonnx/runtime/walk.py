@@ -12,7 +12,6 @@ from faqonnx.graph.scope import Scope, attribute, input_name, operator
 from faqonnx.runtime.session import Session
 from faqonnx.weight import Array
 
-
 Names = tuple[str, str, str]  # codes, scale and zero point; or floats alone
 
 
@@ -116,7 +115,10 @@ def activation_tensors(layer: Layer) -> Names | None:
         return None
     source = scope.producer(layer.activation)
     dynamic = source.output[1] if source is not None and operator(source) == "DynamicQuantizeLinear" else ""
-    scale, zero_point = input_name(node, operand.activation_scale) or dynamic, input_name(node, operand.activation_zero_point)
+    scale, zero_point = (
+        input_name(node, operand.activation_scale) or dynamic,
+        input_name(node, operand.activation_zero_point),
+    )
     return _before_dequantizing(scope, layer.activation, scale, zero_point)
 
 

@@ -25,7 +25,9 @@ def test_calibration_beats_the_data_free_result_on_fresh_samples(form):
     assert (result.samples, result.held_back.samples) == (128, 16)
     assert all(reads_back(codes, CHIP) for codes in codes_of(result.model).values())
     assert result.model.proto.graph.node == model.graph.node
-    ours, data_free = (evaluate(each, FRESH, reference=model).sqnr_db for each in (result.model, convert(model, CHIP).model))
+    ours, data_free = (
+        evaluate(each, FRESH, reference=model).sqnr_db for each in (result.model, convert(model, CHIP).model)
+    )
     assert ours > data_free + 1
 
 
@@ -35,10 +37,14 @@ def test_refitted_scales_and_biases_agree_with_optimisations_on_and_off():
     assert error(run(model, FRESH, optimize=True), run(model, FRESH)) < 0.01
 
 
-@pytest.mark.parametrize(("keep", "changed"), [("", {"int32", "float32"}), ("scales", {"int32"}), ("bias,scales", set())])
+@pytest.mark.parametrize(
+    ("keep", "changed"), [("", {"int32", "float32"}), ("scales", {"int32"}), ("bias,scales", set())]
+)
 def test_kept_tensors_do_not_change(keep, changed):
     before, after = tensors(cnn()), tensors(convert(cnn(), CHIP, data=FITTING, reorder=False, keep=keep).model)
-    assert {str(before[name].dtype) for name in before if not np.array_equal(before[name], after[name])} == changed | {"int8"}
+    assert {str(before[name].dtype) for name in before if not np.array_equal(before[name], after[name])} == changed | {
+        "int8"
+    }
 
 
 CONVOLUTIONS = [
@@ -78,7 +84,9 @@ def test_several_inputs_a_fixed_batch_and_tied_weights():
     onnx.checker.check_graph(onnx.shape_inference.infer_shapes(result.model.proto).graph)
 
 
-@pytest.mark.parametrize("data", [np.zeros_like(FITTING), np.ones_like(FITTING), FITTING[:2], FITTING * 1e30], ids=range(4))
+@pytest.mark.parametrize(
+    "data", [np.zeros_like(FITTING), np.ones_like(FITTING), FITTING[:2], FITTING * 1e30], ids=range(4)
+)
 def test_poor_data_gives_a_sound_model(data):
     result = convert(cnn(), CHIP, data=data)
     assert all(np.isfinite(values).all() for values in tensors(result.model).values())
@@ -90,7 +98,10 @@ def test_a_dead_filter_with_a_huge_integer_bias_stays_in_range():
     graph = Graph()
     weights, inputs = graph.floats(4, 8), graph.floats(64, 8, fan_in=2) + 1
     weights[0] *= 1e-9
-    model = quantized(graph.model(graph.Gemm(graph.input("n", 8), weights, np.float32([9, 0, 0, 0]), transB=1), opset=17), {"x": inputs})
+    model = quantized(
+        graph.model(graph.Gemm(graph.input("n", 8), weights, np.float32([9, 0, 0, 0]), transB=1), opset=17),
+        {"x": inputs},
+    )
     assert max(np.abs(values).max() for values in tensors(model).values() if values.dtype == np.int32) > 2**30
     assert np.allclose(run(convert(model, CHIP, data=inputs).model, inputs, optimize=True)[:, 0], 9, atol=0.1)
 

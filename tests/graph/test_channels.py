@@ -85,7 +85,9 @@ BETWEEN = {
         [4, 4],
     ),
     "one channel widened by a constant": (
-        lambda graph, x: graph.Concat(graph.Mul(graph.ReduceMax(x, [1]), np.ones((5, 1, 1), np.float32)), graph.Slice(x, [0], [3], [1]), axis=1),
+        lambda graph, x: graph.Concat(
+            graph.Mul(graph.ReduceMax(x, [1]), np.ones((5, 1, 1), np.float32)), graph.Slice(x, [0], [3], [1]), axis=1
+        ),
         [5],
     ),
     "slope per channel": (lambda graph, x: graph.PRelu(x, graph.floats(8, 1, 1)), [8]),

@@ -1,0 +1,192 @@
+"""A tester's log as columns of numbers: finding which column is which, and in what radix."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from faqonnx.errors import InputError, listing
+from faqonnx.tables import read_rows
+from faqonnx.weight import Array
+
+MAX_ROWS = 20_000_000
+_NAMES = {
+    "address": "address addr adr wordaddress wordaddr failaddress failaddr location",
+    "byteaddress": "byteaddress byteaddr byteoffset",
+    "row": "row",
+    "column": "column col",
+    "bit": "bit bitindex bitposition bitpos bitnumber",
+    "value": "value stuck stuckat stuckvalue stuckatvalue polarity faulttype",
+    "read": "read content storeddata word actual observed got readdata dataread readvalue valueread readback rdata",
+    "expected": "expected exp pattern written golden expecteddata dataexpected expectedvalue valueexpected wdata",
+    "mask": "mask xor failmask errormask faultmask xormask",
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+_PLACES = (("address",), ("byteaddress",), ("row", "column"))
+_FAULTS = (("bit", "value"), ("read", "expected"), ("expected", "mask"))
+_DATA = ("read", "expected", "mask")
+_RADIX_HINT = re.compile(r"[\s_(\[]+(hex|dec|bin)[a-z]*[)\]]?$")
+_RADICES = {"hex": 16, "dec": 10, "bin": 2, "x": 16, "h": 16, "d": 10, "b": 2}
+_MARKED = re.compile(r"0(x)([0-9a-f_]+)|\d*'([hdb])([0-9a-f_]+)|0(b)([01_]+)")
+_LOOKS_NUMERIC = re.compile(r"-?\d[\w'.+]*|[0-9a-f]+h?", re.IGNORECASE)
+_FIELDS_HELP = (
+    "Name the columns in order with --fields, such as address,read,expected or address,bit,value; - skips one"
+)
+
+
+@dataclass(frozen=True)
+class LogTable:
+    path: Path
+    lines: list[int]
+    cells: dict[str, list[str]]  # by role
+    radices: dict[str, int]  # where the heading says
+
+    @classmethod
+    def read(cls, path: Path, fields: Sequence[str], has_pattern: bool) -> "LogTable":
+        rows = _without_comments(read_rows(path), has_pattern)
+        heading: list[str] = []
+        first = []
+        for line, cells in rows:
+            if sum(bool(_LOOKS_NUMERIC.fullmatch(cell)) for cell in cells) >= max(2, len(cells) / 2):
+                first = [(line, cells)]
+                break
+            heading = cells if _roles(cells, has_pattern) or not _roles(heading, has_pattern) else heading
+        if unknown := [name for name in fields if name != "-" and _role(name) is None]:
+            raise InputError(f"--fields names the unknown column {unknown[0]}. The columns are {', '.join(_NAMES)}.")
+        roles = _roles(fields or heading, has_pattern)
+        if first and not fields and heading and len(first[0][1]) > len(heading):
+            cause = f"the heading names {len(heading)} columns, but this row has {len(first[0][1])}"
+            raise InputError(f"{path}, line {first[0][0]}: {cause}. {_FIELDS_HELP}.")
+        if not roles:
+            names = listing(fields or heading, 8)
+            cause = (
+                f"the columns {names} do not say, once each, where a fault is and what was read"
+                if names
+                else "it has no heading"
+            )
+            raise InputError(f"{path}: {cause}. {_FIELDS_HELP}. If all words were written alike, give --pattern.")
+        hints = {role: _RADIX_HINT.search((fields or heading)[place].lower()) for role, place in roles.items()}
+        table = cls(
+            path, [], {role: [] for role in roles}, {role: _RADICES[hint[1]] for role, hint in hints.items() if hint}
+        )
+        needed, columns = max(roles.values()) + 1, [(table.cells[role], place) for role, place in roles.items()]
+        for line, cells in chain(first, rows):
+            if cells == heading:  # logs that were joined
+                continue
+            if len(cells) < needed or len(table.lines) == MAX_ROWS:
+                cause = f"there are {len(cells)} columns, not {needed}. Remove the row, or mend --fields"
+                raise InputError(
+                    f"{path}, line {line}: {cause if len(cells) < needed else f'over {MAX_ROWS:,} rows. Split the log, and merge the maps'}."
+                )
+            table.lines.append(line)
+            for column, place in columns:
+                column.append(cells[place])
+        return table
+
+    def fail(self, row: int, problem: str) -> InputError:
+        return InputError(f"{self.path}, line {self.lines[row]}: {problem}.")
+
+    def numbers(self, word_bits: int, address_radix: int | None, data_radix: int | None) -> dict[str, Array]:
+        """Every column as uint64."""
+        distinct = {role: {cell.lower() for cell in set(cells)} for role, cells in self.cells.items()}
+        bare = {role: _unmarked(cells) for role, cells in distinct.items()}
+        data = {cell for role in _DATA for cell in bare.get(role, ())}
+        places = {cell for roles in _PLACES for role in roles for cell in bare.get(role, ())}
+        numbers = {}
+        for role in self.cells:
+            if role in _DATA:
+                radix = data_radix or self.radices.get(role) or self._data_radix(data, word_bits)
+            elif role in ("bit", "value"):
+                radix = 10
+            else:
+                radix = address_radix or self.radices.get(role) or self._address_radix(places, _has_letters(data))
+            numbers[role] = self._parse(role, radix, bare[role])
+        return numbers
+
+    def _data_radix(self, cells: set[str], word_bits: int) -> int:
+        if cells and all(len(cell) == word_bits and set(cell) <= {"0", "1"} for cell in cells):
+            return 2
+        if _has_letters(cells):
+            return 16
+        longest = max((cell.lstrip("0") for cell in cells), key=len, default="")
+        if len(longest) < 2 or len(longest) > -(-word_bits // 4):  # the same in both, or too large for hexadecimal
+            return 10
+        raise InputError(
+            f"{self.path}: data such as {longest} may be decimal or hexadecimal. Say which with --data-radix 10 or 16."
+        )
+
+    def _address_radix(self, cells: set[str], data_is_hex: bool) -> int:
+        if _has_letters(cells):
+            return 16
+        long = sorted(cell for cell in cells if len(cell.lstrip("0")) > 1)
+        if long and all(set(cell) <= {"0", "1"} for cell in cells) and len(long[0]) > 7:
+            raise InputError(
+                f"{self.path}: addresses such as {long[0]} may be binary. Say so with --address-radix 2, 10 or 16."
+            )
+        # Hexadecimal addresses would hardly go this long without a letter, unless they are multiples of 16.
+        unlikely_hex = len({cell[-2:] for cell in long}) > 30
+        if long and not unlikely_hex and (data_is_hex or long[0].startswith("0")):
+            raise InputError(
+                f"{self.path}: addresses such as {long[0]} may be decimal or hexadecimal. Say which with --address-radix 10 or 16."
+            )
+        return 10
+
+    def _parse(self, role: str, radix: int, bare: set[str]) -> Array:
+        values = {}
+        for cell in set(self.cells[role]):
+            text = cell.lower()
+            try:
+                if role == "value":
+                    text = re.sub(r"^(s-?a|stuck[ _-]?(at)?)[ _-]?", "", text)
+                if text in bare or role == "value":
+                    values[cell] = int(text.removesuffix(".0"), radix)
+                else:
+                    mark, digits = (
+                        filter(None, match.groups()) if (match := _MARKED.fullmatch(text)) else ("h", text[:-1])
+                    )
+                    values[cell] = int(digits, _RADICES[mark])
+            except ValueError:
+                values[cell] = -1
+        if bad := {cell for cell, value in values.items() if not 0 <= value < 1 << 64}:
+            row, cell = next((row, cell) for row, cell in enumerate(self.cells[role]) if cell in bad)
+            raise self.fail(row, f"the {role} '{cell[:40]}' is not a whole number from 0 up. Mend or remove the row")
+        return np.fromiter(map(values.__getitem__, self.cells[role]), np.uint64, len(self.lines))
+
+
+def _without_comments(rows: Iterator[tuple[int, list[str]]], has_pattern: bool) -> Iterator[tuple[int, list[str]]]:
+    """A comment may be the heading."""
+    for line, cells in rows:
+        if not cells[0].startswith(("#", "//")):
+            yield line, cells
+        elif _roles(names := cells[not cells[0].strip("#/") :], has_pattern):  # the mark may be a cell of its own
+            yield line, names
+
+
+def _role(name: str) -> str | None:
+    return _ROLES.get(re.sub(r"[^a-z]", "", _RADIX_HINT.sub("", name.lower())))
+
+
+def _roles(names: Sequence[str], has_pattern: bool) -> dict[str, int]:
+    """The columns that are needed and their places, or nothing if these names do not make a log."""
+    found = [_role(name) for name in names]
+    if "bit" not in found and "read" not in found:
+        found = ["read" if role == "value" else role for role in found]
+    single = {role for role in found if found.count(role) == 1}
+    place = next((roles for roles in _PLACES if single.issuperset(roles)), None)
+    fault = next(
+        (roles for roles in _FAULTS if (single | {"expected"} if has_pattern else single).issuperset(roles)), None
+    )
+    return {role: found.index(role) for role in place + fault if role in single} if place and fault else {}
+
+
+def _unmarked(cells: set[str]) -> set[str]:
+    """The numbers that do not name their radix. Among bare hexadecimal ones, 0b10 is one of them."""
+    bare = {cell for cell in cells if not cell.endswith("h") and not _MARKED.fullmatch(cell)}
+    return bare | {cell for cell in cells if cell.startswith("0b")} if _has_letters(bare) else bare
+
+
+def _has_letters(cells: set[str]) -> bool:
+    return any(not cell.isdigit() and re.fullmatch(r"[0-9a-f]+", cell) for cell in cells)

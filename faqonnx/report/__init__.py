@@ -1,0 +1,1 @@
+"""Results for people and for CI systems: HTML, plots, JUnit and Markdown."""

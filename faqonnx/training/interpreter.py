@@ -1,0 +1,75 @@
+"""An ONNX graph as a torch module."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from faqonnx.errors import InputError, blame, listing
+from faqonnx.graph.cut import ancestors
+from faqonnx.graph.model import type_name
+from faqonnx.graph.scope import Scope, attribute, input_name, label, operator
+from faqonnx.graph.storage import CODE_FORMATS, scope_type
+from faqonnx.training.operators import OPERATORS, OUTPUT_ZERO_POINTS, Context
+from faqonnx.weight import Array
+
+
+class Interpreter(nn.Module):
+    """Computes `outputs` from `inputs`, by default the graph's own. It has no parameters: a caller may stand in for
+    any stored tensor by passing one of that name."""
+
+    def __init__(self, scope: Scope, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None) -> None:
+        super().__init__()
+        self.outputs = list(outputs or (output.name for output in scope.graph.output))
+        nodes, names = ancestors(scope, self.outputs, inputs or ())
+        nodes = [node for node in nodes if node.op_type != "Constant"]
+        if lacking := sorted({operator(node) for node in nodes} - OPERATORS.keys()):
+            raise InputError(
+                f"{scope.model.name} cannot be trained: the interpreter lacks the operators {listing(lacking, 30)}."
+                " Export the model without them; or for a faulty chip use `convert --data`, which needs no training."
+            )
+        self._stored = [
+            name for name in sorted(names) if name in scope.tensors or operator(scope.producer(name)) == "Constant"
+        ]
+        for place, name in enumerate(self._stored):
+            self.register_buffer(f"stored{place}", as_tensor(np.asarray(scope.constant(name))), persistent=False)
+        self._steps = [(node, _context(scope, node)) for node in nodes]
+        self._last_use = {name: node for node in nodes for name in node.input if name not in self.outputs}
+
+    def forward(self, given: Mapping[str, Tensor]) -> list[Tensor]:
+        values: dict[str, Tensor | None] = {"": None, **dict(zip(self._stored, self.buffers(), strict=True)), **given}
+        for node, context in self._steps:
+            if node.output[0] in given:
+                continue
+            problem = f"The interpreter cannot run the {node.op_type} node {label(node)}"
+            with blame(
+                problem, "Export the model without this form of it.", RuntimeError, TypeError, ValueError, KeyError
+            ):
+                results = OPERATORS[node.op_type](context, *(values[name] for name in node.input))
+            values.update(zip(node.output, results if isinstance(results, tuple) else [results], strict=False))
+            for name in node.input:
+                if name and self._last_use.get(name) is node:
+                    values.pop(name, None)
+        return [tensor for name in self.outputs if (tensor := values[name]) is not None]
+
+
+def as_tensor(array: Array) -> Tensor:
+    """Codes become floats, so that gradients pass through them. Indices and shapes stay integers."""
+    kind = bool if array.dtype == bool else np.int64 if array.dtype.kind in "iu" and array.itemsize > 2 else np.float32
+    return torch.from_numpy(array.astype(kind))
+
+
+def _context(scope: Scope, node: NodeProto) -> Context:
+    attributes: dict[str, Any] = {field.name: helper.get_attribute_value(field) for field in node.attribute}
+    attributes |= {
+        name: as_tensor(numpy_helper.to_array(value))
+        for name, value in attributes.items()
+        if isinstance(value, TensorProto)
+    }
+    zero_point = input_name(node, OUTPUT_ZERO_POINTS.get(node.op_type, 4))
+    code_type = scope_type(scope, zero_point) or attribute(node, "output_dtype") or TensorProto.UINT8
+    format = CODE_FORMATS.get(type_name(code_type), CODE_FORMATS["UINT8"])
+    return Context(attributes, scope.model.opset(), len(node.output), (format.low, format.high))

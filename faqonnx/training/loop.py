@@ -1,0 +1,173 @@
+"""The training loop: seeded, resumable, and keeping the best epoch."""
+
+import copy
+import math
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from faqonnx.errors import InputError, blame
+from faqonnx.files import written_whole
+from faqonnx.progress import Progress
+from faqonnx.runtime.dataset import Batch
+from faqonnx.runtime.session import Session
+from faqonnx.training.interpreter import as_tensor
+
+MAX_SAMPLES, MAX_VALUES = 200_000, 1 << 28  # they are held in memory: 1 GB
+_TEMPERATURE = 2.0
+_LABEL_WEIGHT = 0.25
+_WARM_UP = 0.05
+
+
+@dataclass(frozen=True)
+class Example:
+    """A batch, and the original model's outputs for it."""
+
+    inputs: dict[str, Tensor]
+    labels: Tensor | None
+    expected: list[Tensor]
+
+    @classmethod
+    def taught(cls, batch: Batch, teacher: Session, device: torch.device) -> "Example":
+        labels = (
+            None
+            if batch.labels is None
+            else torch.from_numpy(np.resize(batch.labels, batch.samples + batch.padding)).to(device)
+        )
+        inputs = {name: as_tensor(array).to(device) for name, array in batch.inputs.items()}
+        return cls(inputs, labels, [as_tensor(output).to(device) for output in teacher.run(batch.inputs)])
+
+    def distillation_loss(self, outputs: Sequence[Tensor]) -> Tensor:
+        """With labels the first output is a classifier's. Without, all float outputs should be the original's."""
+        if self.labels is None:
+            pairs = [pair for pair in zip(outputs, self.expected, strict=True) if pair[1].is_floating_point()]
+            return torch.stack(
+                [functional.mse_loss(ours, theirs) / (theirs.square().mean() + 1e-12) for ours, theirs in pairs]
+            ).mean()
+        ours, theirs = outputs[0].flatten(1), self.expected[0].flatten(1)
+        if theirs.min() >= 0 and torch.allclose(theirs.sum(1), torch.ones(()), atol=0.1):  # probabilities
+            ours, theirs = (ours + 1e-3).log(), (theirs + 1e-3).log()
+        soft = [functional.log_softmax(logits / _TEMPERATURE, 1) for logits in (ours, theirs)]
+        divergence = functional.kl_div(*soft, reduction="batchmean", log_target=True) * _TEMPERATURE**2
+        return divergence + _LABEL_WEIGHT * functional.cross_entropy(ours, self.labels)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    batch_size: int
+    seed: int
+    checkpoint: Path | None
+    identity: str  # of the inputs and settings, so that another run's checkpoint is not taken up
+
+    def __post_init__(self) -> None:
+        if self.epochs < 1 or self.batch_size < 1 or self.seed < 0:
+            raise InputError("Give at least one epoch, a batch size of 1 or more, and a seed from 0 up.")
+
+
+def pick_device(name: str | None) -> torch.device:
+    with blame(
+        f"The device {name} cannot be used", "Give cpu, or cuda if there is a GPU.", RuntimeError, AssertionError
+    ):
+        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+
+
+def train(
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss: Callable[[Batch, float], Tensor],
+    judge: Callable[[], float],
+    batches: Sequence[Batch],
+    schedule: Schedule,
+    progress: Progress,
+) -> list[float]:
+    """Gives `judge`'s figure at the start and after each epoch, and leaves the module at the lowest of them.
+
+    `loss` is also told how much of the training is done.
+    """
+    rates = [group["lr"] for group in optimizer.param_groups]
+    state = _resumed(schedule)
+    if state:
+        module.load_state_dict(state["module"])
+        optimizer.load_state_dict(state["optimizer"])
+    history, best = (state["history"], state["best"]) if state else ([judge()], copy.deepcopy(module.state_dict()))
+    for epoch in range(len(history) - 1, schedule.epochs):
+        random = np.random.default_rng([schedule.seed, epoch])
+        torch.manual_seed(random.integers(1 << 62))
+        module.train()
+        for share, batch in _shuffled(batches, schedule.batch_size, random):
+            done = (epoch + share) / schedule.epochs
+            progress(f"Training, epoch {epoch + 1} of {schedule.epochs}", round(1000 * done), 1000)
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * min(done / _WARM_UP + 0.02, 1) * (1 + math.cos(math.pi * done)) / 2
+            optimizer.zero_grad()
+            torch.autograd.backward(loss(batch, done))
+            if nn.utils.clip_grad_norm_(module.parameters(), 1e3).isfinite():
+                optimizer.step()
+        module.eval()
+        history.append(judge())
+        if history[-1] < min(history[:-1]):
+            best = copy.deepcopy(module.state_dict())
+        if schedule.checkpoint:
+            saved = {
+                "module": module.state_dict(),
+                "optimizer": optimizer.state_dict(),
+                "history": history,
+                "best": best,
+            }
+            with written_whole(schedule.checkpoint) as file:
+                torch.save({"identity": schedule.identity, **saved}, file)
+    module.load_state_dict(best)
+    module.eval()
+    return list(history)
+
+
+def _resumed(schedule: Schedule) -> dict[str, Any]:
+    path = schedule.checkpoint
+    if path is None or not path.exists():
+        return {}
+    with blame(
+        f"Cannot resume from {path}",
+        "Delete it to start afresh.",
+        OSError,
+        RuntimeError,
+        EOFError,
+        KeyError,
+        pickle.UnpicklingError,
+    ):
+        state: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+        if state["identity"] != schedule.identity:
+            raise InputError(
+                f"{path} is from a run with other inputs or settings. Repeat that run, or delete it to start afresh."
+            )
+    return state
+
+
+def _shuffled(batches: Sequence[Batch], size: int, random: np.random.Generator) -> Iterator[tuple[float, Batch]]:
+    """New batches of samples of one shape, each with the share of the epoch before it."""
+    alike: dict[object, list[tuple[Batch, int]]] = defaultdict(list)
+    for batch in batches:
+        shapes = tuple(batch.rows(array).shape[1:] for array in batch.inputs.values())
+        alike[shapes] += [(batch, row) for row in range(batch.samples)]
+    plans = [
+        [samples[place] for place in places]
+        for samples in alike.values()
+        for places in np.resize(random.permutation(len(samples)), (-(-len(samples) // size), size))
+    ]
+    for done, place in enumerate(random.permutation(len(plans))):
+        plan = plans[place]
+        first = plan[0][0]
+        if any(first.rows(array).ndim > array.ndim for array in first.inputs.values()):  # its first axis is no batch
+            yield done / len(plans), first
+            continue
+        inputs = {name: np.stack([batch.inputs[name][row] for batch, row in plan]) for name in first.inputs}
+        labels = [batch.labels[row] for batch, row in plan if batch.labels is not None]
+        yield done / len(plans), Batch(inputs, np.array(labels) if len(labels) == size else None, size)

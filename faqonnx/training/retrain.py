@@ -1,0 +1,144 @@
+"""Fine-tuning a quantized model with one chip's faults in the forward pass."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from faqonnx.chip.chip import Chip
+from faqonnx.chip.faultmap import FaultMap
+from faqonnx.chip.mapping import Mapping
+from faqonnx.conversion.holdout import Holdout
+from faqonnx.conversion.pipeline import Converter
+from faqonnx.conversion.result import Likeness
+from faqonnx.errors import InputError
+from faqonnx.files import PathLike
+from faqonnx.graph.model import Model, ModelSource
+from faqonnx.graph.network import find_network
+from faqonnx.graph.provenance import Provenance
+from faqonnx.progress import Progress, silent
+from faqonnx.results import Result
+from faqonnx.runtime.dataset import Batch, Dataset, DataSource
+from faqonnx.runtime.session import Session
+from faqonnx.training.interpreter import Interpreter, as_tensor
+from faqonnx.training.loop import MAX_SAMPLES, MAX_VALUES, Example, Schedule, pick_device, train
+from faqonnx.training.student import Student
+
+
+@dataclass(frozen=True)
+class Retraining(Result):
+    model: Model = field(repr=False)
+    provenance: Provenance = field(repr=False)
+    samples: int
+    losses: list[float]  # on the samples held back: at the start, and after each epoch
+    best_epoch: int
+    before: Likeness
+    after: Likeness
+    device: str
+    float_layers: list[str]
+    output: Path | None
+
+    def figures(self) -> dict[str, Any]:
+        own = self.named("samples", "losses", "best_epoch", "before", "after", "device", "float_layers", "output")
+        return {"chip": self.provenance.chip, "protected": self.provenance.protected} | own
+
+
+def retrain(
+    model: ModelSource,
+    faultmap: FaultMap | PathLike,
+    data: DataSource,
+    output: PathLike | None = None,
+    *,
+    epochs: int = 5,
+    batch_size: int = 64,
+    speed: float = 1.0,
+    seed: int = 0,
+    faq: bool = True,
+    start: Literal["calibrated", "original"] | None = None,
+    preprocess: PathLike | None = None,
+    classes: PathLike | None = None,
+    mapping: Mapping | PathLike = "tpu",
+    protect: str | Sequence[str] = (),
+    reorder: bool = True,
+    keep: str | Sequence[str] = (),
+    device: str | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Retraining:
+    """Distil the original model into the same graph with weights that the chip can hold.
+
+    Without `faq` the forward pass has the raw faults, as in the paper's baseline, and starts from the original.
+    `speed` scales the learning rates. With an `output`, a run that was stopped resumes after its last whole epoch.
+    """
+    start = start or ("calibrated" if faq else "original")
+    if start not in ("calibrated", "original") or not 0 < speed < 1e3:
+        raise InputError("Start from calibrated or original, and give a speed above 0; 1 is the usual one.")
+    chip, original, dataset = (
+        Chip.load(faultmap, mapping, protect),
+        Model.load(model),
+        Dataset.load(data, preprocess, classes),
+    )
+    converter, place = Converter(original, reorder=reorder, keep=keep), pick_device(device)
+    Interpreter(converter.network.scope)  # names any operator that it lacks
+    path = None if output is None else Path(output)
+    if path:
+        original.check_output(path, force=force, inputs=chip.files + dataset.files)
+    holdout, teacher = Holdout.draw(dataset, original, MAX_SAMPLES, MAX_VALUES), Session.exact(original)
+    holdout.check_labels()
+    converter.holdout = holdout.smaller()
+    identity = [
+        converter.digest,
+        chip.faultmap.digest,
+        chip.mapping.digest,
+        chip.protect,
+        holdout.digest,
+        converter.keep,
+    ]
+    settings = [epochs, batch_size, speed, seed, faq, start, reorder]
+    checkpoint = path and path.with_name(path.name + ".checkpoint")
+    schedule = Schedule(
+        epochs, teacher.signature.fixed_batch or batch_size, seed, checkpoint, json.dumps(identity + settings)
+    )
+
+    converted = converter.convert(chip, "calibrated" if start == "calibrated" else "nearest", progress=progress)
+    network = find_network(converted.model)
+    codes = {layer.name: layer.codes() for layer in (network if start == "calibrated" else converter.network).layers}
+    healthy = Chip.load(FaultMap(np.zeros((1, 2), np.uint8), np.zeros((1, 2), np.uint8)))
+    cells = {
+        name: placed.cells(each.faultmap)
+        for each in (healthy, chip)
+        for name, placed in each.place(network.weights).items()
+    }
+    student = Student(network, cells, codes, converter.keep, faq).to(place)
+    if not student.trained:
+        raise InputError(
+            f"{original.name} has only layers that share their weights, which are not trained. Use `convert --data`."
+        )
+
+    def loss(batch: Batch, _: float) -> torch.Tensor:
+        example = Example.taught(batch, teacher, place)
+        return example.distillation_loss(student(example.inputs))
+
+    def judge() -> float:
+        """Under onnxruntime, so that it is the file that is judged."""
+        session, cpu = Session.exact(student.export()), torch.device("cpu")
+        outputs = ((batch, [as_tensor(output) for output in session.run(batch.inputs)]) for batch in holdout.held)
+        return fmean(float(Example.taught(batch, teacher, cpu).distillation_loss(ours)) for batch, ours in outputs)
+
+    before = holdout.likeness(student.export())
+    losses = train(student, student.optimizer(speed), loss, judge, holdout.fitting, schedule, progress)
+    result = student.export()
+    provenance = replace(converted.provenance, method="retrained" if faq else "retrained without FAQ").fitted_on(
+        holdout.fingerprints
+    )
+    provenance.write(result)
+    if path and checkpoint:
+        result.save(path, force=force)
+        checkpoint.unlink()
+    figures = len(holdout.fingerprints), losses, losses.index(min(losses)), before, holdout.likeness(result), str(place)
+    return Retraining(result, provenance, *figures, network.float_layers, path)

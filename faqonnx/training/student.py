@@ -1,0 +1,119 @@
+"""A converted ONNX model whose codes, biases and scales can be trained."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from faqonnx.chip.cells import Cells
+from faqonnx.graph.affine import Affine
+from faqonnx.graph.layer import Layer
+from faqonnx.graph.model import Model
+from faqonnx.graph.network import Network, find_network
+from faqonnx.graph.rewrite import write_codes
+from faqonnx.graph.steps import apply
+from faqonnx.training.fault_aware import FaultAwareRound
+from faqonnx.training.interpreter import Interpreter, as_tensor
+from faqonnx.weight import Array
+
+# Adam's step, as a share of a layer's range of codes, of a filter's norm, and of its scale.
+_CODE_RATE, _SHIFT_RATE, _GAIN_RATE = 1e-3, 3e-3, 3e-3
+
+
+class Student(nn.Module):
+    """Layers that share a tensor stay as they are."""
+
+    def __init__(
+        self, network: Network, cells: dict[str, Cells], start: Mapping[str, Array], keep: Collection[str], faq: bool
+    ) -> None:
+        super().__init__()
+        self.network, self.keep = network, keep
+        self.interpreter = Interpreter(network.scope)
+        self.trained = [
+            _TrainedLayer(self._affine(layer), start[layer.name], FaultAwareRound(cells[layer.name], faq))
+            for layer in network.layers
+            if not layer.storage.is_shared
+        ]
+        self.registered = nn.ModuleList(self.trained)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        stand_ins = {name: tensor for layer in self.trained for name, tensor in layer.tensors().items()}
+        return self.interpreter.forward({**inputs, **stand_ins})
+
+    def optimizer(self, speed: float) -> torch.optim.Optimizer:
+        groups = [
+            {"params": [layer.codes], "lr": speed * _CODE_RATE * 2**layer.round.cells.format.bits}
+            for layer in self.trained
+        ]
+        groups.append({"params": [layer.shifts for layer in self.trained], "lr": speed * _SHIFT_RATE})
+        groups.append({"params": [layer.log_gains for layer in self.trained], "lr": speed * _GAIN_RATE})
+        return torch.optim.Adam(groups, eps=1e-12, foreach=True)
+
+    def export(self) -> Model:
+        """The same graph with the trained values, every weight of which reads back."""
+        network = find_network(Model.load(self.network.model))
+        layers = {layer.name: layer for layer in network.layers}
+        for trained in self.trained:
+            layer = layers[trained.affine.layer.name]
+            self._affine(layer).write(*(values.detach().cpu().numpy() for values in trained.shifts_and_gains()))
+            write_codes({layer: trained.round.cells.nearest(trained.round.codes(trained.codes))})
+        return network.model
+
+    def _affine(self, layer: Layer) -> Affine:
+        return Affine.of(layer, keep_bias="bias" in self.keep, keep_scales="scales" in self.keep)
+
+
+class _TrainedLayer(nn.Module):
+    def __init__(self, affine: Affine, codes: Array, round: FaultAwareRound) -> None:
+        super().__init__()
+        self.affine, self.round = affine, round
+        layer, storage = affine.layer, affine.layer.storage
+        self.codes = nn.Parameter(as_tensor(np.ascontiguousarray(codes)))
+        self.shifts, self.log_gains = (nn.Parameter(torch.zeros(layer.weight.filters)) for _ in range(2))
+        # The codes enter the graph where they are taken as integers, in whatever layout they have there.
+        anchored = apply(storage.steps[: storage.anchor_step], storage.read())
+        places = apply(layer.steps[storage.anchor_step :], np.arange(anchored.size).reshape(anchored.shape))
+        self._shape, self._name = anchored.shape, storage.chain[storage.anchor].source
+        arrays = {"anchored": anchored.ravel(), "places": places.ravel(), "norms": np.linalg.norm(layer.real(), axis=1)}
+        arrays |= {
+            "least": affine.smallest_gains(),
+            "step": np.ones(1) if affine.bias_step is None else affine.bias_step,
+        }
+        self._stored = {
+            role: tensor for role in ("bias", "bias_scale", "scale") if (tensor := getattr(affine, role)) is not None
+        }
+        self._names = {
+            role: next(name for name, own in layer.scope.tensors.items() if own is tensor)
+            for role, tensor in self._stored.items()
+        }
+        arrays |= {role: layer.scope.model.read(tensor).astype(np.float32) for role, tensor in self._stored.items()}
+        for name, array in arrays.items():
+            self.register_buffer(name, as_tensor(array), persistent=False)
+
+    def shifts_and_gains(self) -> tuple[Tensor, Tensor]:
+        gains = self.log_gains.clamp(-math.log(8), math.log(8)).exp().maximum(self.get_buffer("least"))
+        return self.shifts * self.get_buffer("norms"), gains if "scale" in self._stored else torch.ones_like(gains)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What stands in for the stored tensors; `Affine.write` stores the same."""
+        format, held = self.round.cells.format, self.get_buffer
+        self.codes.data.clamp_(format.low - 0.5, format.high + 0.5)
+        tensors = {
+            self._name: held("anchored")
+            .index_copy(0, held("places"), self.round(self.codes).ravel())
+            .reshape(self._shape)
+        }
+        shifts, gains = self.shifts_and_gains()
+        for role, name in self._names.items():
+            old = held(role).ravel()
+            new = (
+                old * gains
+                if role != "bias"
+                else old + shifts
+                if self.affine.bias_step is None
+                else (old + shifts / held("step")) / gains
+            )
+            tensors[name] = new.reshape(held(role).shape)
+        return tensors
