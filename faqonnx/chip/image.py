@@ -60,6 +60,7 @@ class BufferImage:
         first = ""
         if wrong.any():
             where = np.unravel_index(np.argmax(wrong), wrong.shape)
-            first = f"weight {where[2]} of filter {where[1]}: byte {places[where]} is {found[where]:#04x}, not {self.values[where]:#04x}"
+            byte = f"byte {places[where]} is {found[where]:#04x}, not {self.values[where]:#04x}"
+            first = f"weight {where[2]} of filter {where[1]}: {byte}"
         weight = self.placement.weight
         return Comparison(weight.name, int(covered.any(0).sum()), weight.size, int(wrong.any(0).sum()), first)

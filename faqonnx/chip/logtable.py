@@ -76,11 +76,12 @@ class LogTable:
         for line, cells in chain(first, rows):
             if cells == heading:  # logs that were joined
                 continue
-            if len(cells) < needed or len(table.lines) == MAX_ROWS:
-                cause = f"there are {len(cells)} columns, not {needed}. Remove the row, or mend --fields"
+            if len(cells) < needed:
                 raise InputError(
-                    f"{path}, line {line}: {cause if len(cells) < needed else f'over {MAX_ROWS:,} rows. Split the log, and merge the maps'}."
+                    f"{path}, line {line}: there are {len(cells)} columns, not {needed}. Mend or remove the row."
                 )
+            if len(table.lines) == MAX_ROWS:
+                raise InputError(f"{path} has over {MAX_ROWS:,} rows. Split the log, and merge the maps.")
             table.lines.append(line)
             for column, place in columns:
                 column.append(cells[place])

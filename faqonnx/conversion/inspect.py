@@ -94,7 +94,11 @@ def inspect(
     comparisons = _compare(in_buffer, Path(dump), fill, chip) if dump else []
     if export:
         _export(
-            network, in_buffer, Path(export), force, [*network.model.files, chip and chip.path, *layout.address_files]
+            network,
+            in_buffer,
+            Path(export),
+            force,
+            [*network.model.files, chip.path if chip else None, *layout.address_files],
         )
     record = Provenance.read(network.model)
     return Inspection(
@@ -105,7 +109,7 @@ def inspect(
         [str(refusal) for refusal in network.refusals],
         layout.name,
         buffer,
-        record and record.chip,
+        record.chip if record else None,
         comparisons,
     )
 

@@ -61,7 +61,7 @@ class Regression:
         gains = np.ones(len(codes), np.float32)
         for gain in _GAINS[: _WEIGHTS_TRIED // wanted.size] if smallest_gains is not None else ():
             tried, losses = solver.solve(wanted / gain + zero_points, scales, zero_points)
-            better = (losses * gain**2 < least) & (smallest_gains <= np.float32(gain))
+            better = (losses * gain**2 < least) & (np.asarray(smallest_gains) <= gain)
             codes[better], gains[better], least[better] = tried[better], gain, losses[better] * gain**2
         real = (codes - zero_points) * scales * gains[:, None]
         return codes, self.mean_output - (real.reshape(groups, -1, width) * self.mean_input).sum(-1).ravel(), gains

@@ -47,7 +47,7 @@ class Windows:
         rank = len(self._kernel)
         coordinates = [axis[:, None] for axis in positions[: len(positions) - rank]]
         inside = np.ones((1, 1), bool)
-        taps = np.indices(tuple(self._kernel)).reshape(rank, -1) if rank else []
+        taps = np.indices(tuple(self._kernel)).reshape(rank, math.prod(self._kernel))
         for axis, (position, tap) in enumerate(zip(positions[len(positions) - rank :], taps, strict=True)):
             offset = tap * self._dilations[axis] - self._before[axis]
             if self._transposed:

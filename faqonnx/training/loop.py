@@ -55,8 +55,8 @@ class Example:
         ours, theirs = outputs[0].flatten(1), self.expected[0].flatten(1)
         if theirs.min() >= 0 and torch.allclose(theirs.sum(1), torch.ones(()), atol=0.1):  # probabilities
             ours, theirs = (ours + 1e-3).log(), (theirs + 1e-3).log()
-        soft = [functional.log_softmax(logits / _TEMPERATURE, 1) for logits in (ours, theirs)]
-        divergence = functional.kl_div(*soft, reduction="batchmean", log_target=True) * _TEMPERATURE**2
+        student, teacher = (functional.log_softmax(logits / _TEMPERATURE, 1) for logits in (ours, theirs))
+        divergence = functional.kl_div(student, teacher, reduction="batchmean", log_target=True) * _TEMPERATURE**2
         return divergence + _LABEL_WEIGHT * functional.cross_entropy(ours, self.labels)
 
 

@@ -60,8 +60,9 @@ def _along(values: Any, like: Tensor, axis: int, block: int = 0) -> Any:
     return values.reshape(-1, *[1] * (like.ndim - 1 - axis % like.ndim))
 
 
-def _grid(on: Context, x: Tensor, *values: Maybe) -> list[Any]:
-    return [_along(value, x, on("axis", 1), on("block_size", 0)) for value in values]
+def _grid(on: Context, x: Tensor, scale: Tensor, zero: Maybe) -> tuple[Tensor, Maybe]:
+    axis, block = on("axis", 1), on("block_size", 0)
+    return _along(scale, x, axis, block), _along(zero, x, axis, block)
 
 
 def _dynamic_quantize(_: Context, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -314,7 +315,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gather": _gather,
     "Resize": _resize,
     "Shape": lambda on, x: torch.tensor(x.shape[on("start", 0) : on("end")], dtype=torch.int64, device=x.device),
-    "Expand": lambda _, x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
+    "Expand": lambda _, x, shape: x * torch.ones(shape.tolist(), dtype=x.dtype, device=x.device),
     "ConstantOfShape": lambda on, shape: (
         on("value", torch.zeros(())).to(shape.device).reshape(()).expand(shape.tolist())
     ),
