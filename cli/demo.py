@@ -1,9 +1,10 @@
 import click
 
 import faqonnx
+from faqonnx.report.document import percent
 
 from . import options
-from .output import percent, say, table
+from .output import say, table
 
 
 @click.command()

@@ -4,9 +4,10 @@ from typing import Any
 import click
 
 import faqonnx
+from faqonnx.report.document import outside_memory, percent
 
 from . import options
-from .output import outside_memory, percent, progress_bar, summary
+from .output import progress_bar, summary
 
 
 @click.command()
@@ -14,7 +15,7 @@ from .output import outside_memory, percent, progress_bar, summary
 @options.data("The samples to judge by")
 @options.classes
 @options.faultmap(required=False)
-@options.hardware(default=None)
+@options.hardware(fallback="as the model records, or tpu")
 @click.option("--reference", type=options.FILE, metavar="MODEL", help="A model to compare with, run without faults.")
 @click.option("--provider", default="cpu", show_default=True, help="The onnxruntime execution provider.")
 @click.option("--batch-size", type=int, help="Samples per run, if the model leaves that open.")

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,12 @@ saving = options.together(
     options.output("The fault map."),
     options.as_json,
 )
+
+
+def word(text: str) -> int:
+    if not re.fullmatch(r"\d|0x[\da-f]+|0b[01]+", text, re.IGNORECASE):
+        raise click.BadParameter(f"{text} does not name its radix. Write it as 0x55 or 0b01010101.", param_hint="--pattern")
+    return int(text, 0)
 
 
 @click.group()
@@ -52,7 +59,7 @@ def generate(output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     "--byte-order", type=click.Choice(["little", "big"]), default="little", show_default=True, help="Of a word's bytes."
 )
 @click.option(
-    "--pattern", type=lambda text: int(text, 0), metavar="WORD", help="What was written everywhere, such as 0x55."
+    "--pattern", type=word, metavar="WORD", help="What was written everywhere, such as 0x55."
 )
 @click.option("--dump", is_flag=True, help="The file is the buffer's raw bytes, as is any .bin.")
 @click.option("--address-radix", type=click.Choice([2, 10, 16]), help="Of addresses that have no prefix.")

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import faqonnx
+from faqonnx.report.document import outside_memory
 
 from . import options
-from .output import outside_memory, say, summary, table
+from .output import say, summary, table
 
 if TYPE_CHECKING:
     from faqonnx import Inspection
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 @click.command()
 @options.model
 @options.faultmap(required=False)
-@options.hardware()
+@options.hardware(fallback="as the model records, or tpu")
 @options.buffer(default=256)
 @click.option("--layers", default="", metavar="first,last,GLOB", help="List, export and compare only these layers.")
 @click.option("--export", type=options.FILE, metavar="FOLDER", help="Write each layer's addresses and buffer bytes.")
@@ -66,6 +67,7 @@ def _print(result: "Inspection", on_chip: bool, export: Path | None) -> None:
             ("Buffer", "{} x {} bytes, mapping {}".format(*result.buffer, result.mapping)),
             ("Converted for", result.converted_for or ""),
             *outside_memory([], result.float_layers),
+            *(("Note", note) for note in result.notes),
             ("Not weights", ", ".join(result.other_integers)),
             *(("Unsupported", refusal) for refusal in result.unsupported),
             ("Written to", str(export or "")),

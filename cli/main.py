@@ -13,16 +13,19 @@ from .convert import convert
 from .demo import demo
 from .evaluate import evaluate
 from .faultmap import faultmap
+from .fleet import fleet
+from .gate import gate
 from .inspect import inspect
 from .output import say
 from .quantize import quantize
 from .retrain import retrain
+from .sweep import sweep
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[demo, convert, evaluate, faultmap, quantize, retrain, inspect],
+    commands=[demo, convert, evaluate, faultmap, quantize, retrain, inspect, gate, sweep, fleet],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(faqonnx.__version__, prog_name="faqonnx")

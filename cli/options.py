@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from faqonnx.files import make_folder
+
 Decorator = Callable[[Any], Any]
 FILE = click.Path(path_type=Path)  # the library checks paths, and its messages name the remedy
 
@@ -19,23 +21,32 @@ def faultmap(required: bool) -> Decorator:
     return click.option("--faultmap", type=FILE, required=required, metavar="CHIP.npz", help="The chip's stuck bits.")
 
 
-def hardware(default: str | None = "tpu") -> Decorator:
+def hardware(fallback: str | None = None, protect: str = "") -> Decorator:
+    """With a `fallback`, which says where they come from, the options are None unless given."""
     return together(
         click.option(
             "--mapping",
-            default=default,
+            default=None if fallback else "tpu",
             metavar="PRESET|FILE",
-            help="Where weights lie in the buffer: tpu, linear, nvdla, gemmini or a TOML file."
-            f"  [default: {default or 'as the model records, or tpu'}]",
+            help=f"Where weights lie: tpu, linear, nvdla, gemmini or a TOML file.  [default: {fallback or 'tpu'}]",
         ),
         click.option(
             "--protect",
             multiple=True,
-            callback=lambda _context, _option, values: ",".join(values) if values or default else None,
+            callback=lambda _context, _option, values: ",".join(values) if values else None if fallback else protect,
             metavar="first,last,GLOB",
-            help="Layers that live in fault-free memory.",
+            help="Layers that live in fault-free memory." + (f"  [default: {protect}]" if protect else ""),
         ),
     )
+
+
+def _checked_reports(context: click.Context, _: click.Parameter, paths: tuple[Path, ...]) -> list[Path]:
+    """A report that cannot be written should stop a command before its work, not after."""
+    for path in paths:
+        if path.suffix.lower() not in (".html", ".htm", ".png", ".svg") or path.is_dir():
+            raise click.BadParameter(f"{path} is no file name that ends in .html, .png or .svg.", context)
+        make_folder(path.parent)
+    return list(paths)
 
 
 def data(purpose: str, required: bool = True) -> Decorator:
@@ -87,5 +98,35 @@ reorder = click.option(
 model = click.argument("model", type=FILE)
 classes = click.option("--classes", type=FILE, help="The class names in the model's order, one a line.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-keep = click.option("--keep", default="", metavar="bias,scales", help="Do not refit these.")
+keep = click.option("--keep", default="", metavar="bias,scales", help="Neither refit nor reorder these.")
 force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+reports = click.option(
+    "--report",
+    "reports",
+    multiple=True,
+    type=FILE,
+    callback=_checked_reports,
+    metavar="FILE.html",
+    help="Write a self-contained page; or, for .png or .svg, its plots. May be repeated.",
+)
+calibration_data = click.option(
+    "--calibration-data", metavar="DATA", help="Samples for the calibrated method, apart from --data."
+)
+workers = together(
+    click.option("--workers", type=int, help="Local processes.  [default: one for each core]"),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead."),
+)
+limits = together(
+    click.option("--max-drop", type=float, metavar="POINTS", help="The most accuracy that may be lost."),
+    click.option("--min-accuracy", type=float, help="From 0 to 1."),
+    click.option("--min-agreement", type=float, help="With the original's predictions, from 0 to 1."),
+    click.option("--min-cosine", type=float, help="To the original's outputs."),
+    click.option(
+        "--confidence",
+        type=float,
+        is_flag=False,
+        flag_value=0.95,
+        help="Judge by the worse end of this interval.  [alone: 0.95]",
+    ),
+    click.option("--config", type=FILE, metavar="FILE.toml", help="Limits, mapping and protect. Options win over it."),
+)

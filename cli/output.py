@@ -1,28 +1,29 @@
 """What the commands print."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TypeVar
 
 import click
 
+import faqonnx
 from faqonnx.progress import Progress, silent
+from faqonnx.report.document import Document, Fact
+from faqonnx.results import Result
 from faqonnx.text import printable
 
-if TYPE_CHECKING:
-    from faqonnx.conversion.result import Likeness
-
-Row = tuple[str, str]
+Found = TypeVar("Found", bound=Result)
 
 
 def say(text: str = "", *, error: bool = False) -> None:
     click.echo(printable(text), err=error)
 
 
-def summary(rows: Iterable[Row]) -> None:
-    """Rows with nothing to say are left out."""
-    shown = [(name, value) for name, value in rows if value]
+def summary(facts: Iterable[Fact]) -> None:
+    """Facts with nothing to say are left out."""
+    shown = [(name, value) for name, value in facts if value]
     width = max(len(name) for name, _ in shown)
     for name, value in shown:
         say(f"{name:<{width}}  {value}")
@@ -35,22 +36,20 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
         say("  ".join(f"{cell:{'<' if at < left else '>'}{widths[at]}}" for at, cell in enumerate(row)).rstrip())
 
 
-def outside_memory(protected: Sequence[str], float_layers: Sequence[str]) -> list[Row]:
-    return [
-        ("Protected", f"{', '.join(protected)} (in fault-free memory)" if protected else ""),
-        ("Float layers", f"{', '.join(float_layers)} (taken to be in fault-free memory)" if float_layers else ""),
-    ]
-
-
-def percent(share: float | None, interval: tuple[float, float] | None = None) -> str:
-    if share is None:
-        return ""
-    return f"{share:.2%}" + (f"  (95% interval {interval[0]:.2%} to {interval[1]:.2%})" if interval else "")
-
-
-def likeness(figures: "Likeness") -> str:
-    agreement = "" if figures.agreement is None else f"agreement {figures.agreement:.1%}, "
-    return f"{agreement}cosine {figures.cosine:.4f}, SQNR {figures.sqnr_db:.1f} dB against the original"
+def present(result: Found, describe: Callable[[Found], Document], as_json: bool, reports: Sequence[Path]) -> None:
+    for path in reports:
+        faqonnx.write_report(result, path)
+    if as_json:
+        click.echo(result.to_json())
+        return
+    document = describe(result)
+    summary(document.facts)
+    for each in document.tables:
+        if each.brief:
+            say()
+            table(each.rows, each.text_columns)
+    say()
+    say(document.verdict)
 
 
 @contextmanager

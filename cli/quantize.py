@@ -4,9 +4,10 @@ from typing import Any
 import click
 
 import faqonnx
+from faqonnx.report.document import outside_memory
 
 from . import options
-from .output import outside_memory, progress_bar, summary
+from .output import progress_bar, summary
 
 
 @click.command()
@@ -28,6 +29,7 @@ def quantize(model: Path, data: str, as_json: bool, **settings: Any) -> None:
             ("Layers", f"{result.layers:,}, with {result.weights:,} weights of {result.bits} bits"),
             *outside_memory([], result.float_layers),
             ("Samples", f"{result.samples:,}"),
+            ("SQNR", f"{result.sqnr_db:.1f} dB against the float model"),
             ("Written to", str(result.output)),
         ]
     )

@@ -4,9 +4,11 @@ from typing import Any
 import click
 
 import faqonnx
+from faqonnx.report.describe import likeness
+from faqonnx.report.document import outside_memory
 
 from . import options
-from .output import likeness, outside_memory, progress_bar, summary
+from .output import progress_bar, summary
 
 
 @click.command()

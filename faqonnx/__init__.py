@@ -25,7 +25,15 @@ if TYPE_CHECKING:
     from faqonnx.graph.model import Model as Model
     from faqonnx.injection.evaluate import Evaluation as Evaluation
     from faqonnx.injection.evaluate import evaluate as evaluate
+    from faqonnx.release.checks import Limits as Limits
+    from faqonnx.release.fleet import Fleet as Fleet
+    from faqonnx.release.fleet import fleet as fleet
+    from faqonnx.release.gate import Verdict as Verdict
+    from faqonnx.release.gate import gate as gate
+    from faqonnx.release.sweep import Sweep as Sweep
+    from faqonnx.release.sweep import sweep as sweep
     from faqonnx.report.chip_plots import plot_faultmap as plot_faultmap
+    from faqonnx.report.write import write_report as write_report
     from faqonnx.runtime.dataset import Dataset as Dataset
     from faqonnx.training.fault_aware import make_fault_aware as make_fault_aware
     from faqonnx.training.retrain import Retraining as Retraining
@@ -37,14 +45,20 @@ _MODULES = {
     "Dataset": "runtime.dataset",
     "Evaluation": "injection.evaluate",
     "FaultMap": "chip.faultmap",
+    "Fleet": "release.fleet",
     "InputError": "errors",
     "Inspection": "conversion.inspect",
+    "Limits": "release.checks",
     "Mapping": "chip.mapping",
     "Model": "graph.model",
     "Quantization": "conversion.quantize",
     "Retraining": "training.retrain",
+    "Sweep": "release.sweep",
+    "Verdict": "release.gate",
     "convert": "conversion.pipeline",
     "evaluate": "injection.evaluate",
+    "fleet": "release.fleet",
+    "gate": "release.gate",
     "generate_faultmap": "chip.generate",
     "import_faultmap": "chip.testlog",
     "inspect": "conversion.inspect",
@@ -54,6 +68,8 @@ _MODULES = {
     "quantize": "conversion.quantize",
     "retrain": "training.retrain",
     "run_demo": "demo.run",
+    "sweep": "release.sweep",
+    "write_report": "report.write",
 }
 
 if not TYPE_CHECKING:

@@ -13,6 +13,10 @@ class UnsupportedWeightError(InputError):
     """A quantized weight is stored in a form that cannot be rewritten."""
 
 
+class UnusableCellError(InputError):
+    """A cell of this chip can hold no value of the allowed range."""
+
+
 @contextmanager
 def blame(problem: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
     """Report what a library raises on a user's input as an InputError."""

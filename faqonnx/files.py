@@ -1,6 +1,8 @@
 """Writing files whole or not at all."""
 
 import os
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,3 +47,11 @@ def written_whole(path: PathLike) -> Iterator[BinaryIO]:
 def make_folder(path: Path) -> None:
     with blame(f"Cannot make the folder {path}", "Choose another output.", OSError):
         path.mkdir(parents=True, exist_ok=True)
+
+
+def temporary_file(owner: object, content: bytes = b"") -> Path:
+    """A file that lasts as long as its owner."""
+    with tempfile.NamedTemporaryFile(prefix="faqonnx-", delete=False) as file:
+        weakref.finalize(owner, os.unlink, file.name)
+        file.write(content)
+    return Path(file.name)

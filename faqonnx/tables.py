@@ -1,12 +1,15 @@
 """Tables as people and spreadsheets save them."""
 
 import csv
+import io
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 from faqonnx.errors import InputError, blame
+from faqonnx.files import written_whole
+from faqonnx.text import printable
 
 MAX_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"
@@ -23,10 +26,24 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             votes = Counter(separator for separator in _SEPARATORS for line in lines if separator in line)
             separator, count = (votes.most_common(1) or [(" ", 0)])[0]
             file.seek(0)
-            reader = csv.reader(file, delimiter=separator if 2 * count >= len(lines) else " ", skipinitialspace=True)
+            reader = csv.reader(file, delimiter=separator if 2 * count >= len(lines) or separator in lines[-1] else " ", skipinitialspace=True)
             for row in reader:
                 cells = [cell.strip() for cell in row]
                 while cells and not cells[-1]:
                     cells.pop()
                 if cells:
                     yield reader.line_num, cells
+
+
+def write_csv(path: Path, heading: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    with written_whole(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        csv.writer(text).writerows([_inert(cell) for cell in row] for row in chain([heading], rows))
+        text.detach()
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)

@@ -1,5 +1,7 @@
 import importlib.util
 import json
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,3 +38,23 @@ def cli(capsys, tmp_path, monkeypatch):
         return SimpleNamespace(code=code, out=out, err=err, json=json.loads(out) if out.startswith("{") else None)
 
     return command
+
+
+@pytest.fixture
+def dask_cluster(tmp_path_factory):
+    """A scheduler's address on loopback, and its two worker processes, which work in a folder of their own."""
+    from distributed import Client, LocalCluster
+
+    folder = tmp_path_factory.mktemp("workers")
+    with LocalCluster(n_workers=0, host="127.0.0.1", scheduler_port=0, dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as cluster:
+        options = ["--nthreads", "1", "--no-nanny", "--no-dashboard", "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+        command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address, *options]
+        workers = [subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) for _ in range(2)]
+        try:
+            with Client(cluster) as client:
+                client.wait_for_workers(2, timeout=60)
+            yield cluster.scheduler_address, workers
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.wait()

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from faqonnx.chip.nearest import NONE, TABLE_BITS, nearest, table
-from faqonnx.errors import InputError
+from faqonnx.errors import UnusableCellError
 from faqonnx.weight import Array, NumberFormat, blocks
 
 Projection = Callable[[Array], Array]
@@ -98,7 +98,7 @@ class Cells:
         if useless.any():
             row, column = np.argwhere(useless)[0]
             filter, input = np.argmax(self.filter_index == row), np.argmax(self.input_index == column)
-            raise InputError(
+            raise UnusableCellError(
                 f"Layer {self.layer}: the memory of weight {input} of filter {filter} can hold no value from"
                 f" {format.low} to {format.high}. Keep this layer in fault-free memory (--protect), or allow the"
                 " format's whole range."

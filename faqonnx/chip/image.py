@@ -6,6 +6,7 @@ import numpy as np
 
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.placement import Placement
+from faqonnx.errors import InputError
 from faqonnx.weight import Array
 
 
@@ -52,8 +53,11 @@ class BufferImage:
 
     def compare(self, dump: Array, first_fill: int, faultmap: FaultMap | None) -> Comparison:
         """`dump` holds one fill after another. Bits that are known to be stuck are not compared."""
-        places = (self.fills - first_fill) * np.prod(self.placement.buffer) + self.addresses
+        size = int(np.prod(self.placement.buffer))
+        places = (self.fills - first_fill) * size + self.addresses
         covered = (places >= 0) & (places < len(dump))
+        if (~covered & (self.fills - first_fill == len(dump) // size) & bool(len(dump) % size)).any():
+            raise InputError(f"The dump ends at byte {len(dump)}, before layer {self.placement.weight.name} does. Give whole fills.")
         masks = self.masks & ~(faultmap.stuck0 | faultmap.stuck1).take(self.addresses) if faultmap else self.masks
         found = dump.take(places, mode="clip")
         wrong = covered & ((found ^ self.values) & masks > 0)

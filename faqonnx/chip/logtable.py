@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from faqonnx.errors import InputError, listing
 from faqonnx.tables import read_rows
 from faqonnx.weight import Array
 
+Row = tuple[int, list[str]]
 MAX_ROWS = 20_000_000
 _NAMES = {
     "address": "address addr adr wordaddress wordaddr failaddress failaddr location",
@@ -31,7 +32,9 @@ _DATA = ("read", "expected", "mask")
 _RADIX_HINT = re.compile(r"[\s_(\[]+(hex|dec|bin)[a-z]*[)\]]?$")
 _RADICES = {"hex": 16, "dec": 10, "bin": 2, "x": 16, "h": 16, "d": 10, "b": 2}
 _MARKED = re.compile(r"0(x)([0-9a-f_]+)|\d*'([hdb])([0-9a-f_]+)|0(b)([01_]+)")
-_LOOKS_NUMERIC = re.compile(r"-?\d[\w'.+]*|[0-9a-f]+h?", re.IGNORECASE)
+_DECORATION = re.compile(r"[-=_*+]{3,}$|(grand )?total\b|end of\b", re.IGNORECASE)
+_MEMORY = re.compile(r"(bank|die|chip|device|dut|site|macro|instance)([ _]?(id|no|number))?", re.IGNORECASE)
+_MAX_TITLE = 200  # lines
 _FIELDS_HELP = (
     "Name the columns in order with --fields, such as address,read,expected or address,bit,value; - skips one"
 )
@@ -47,34 +50,16 @@ class LogTable:
     @classmethod
     def read(cls, path: Path, fields: Sequence[str], has_pattern: bool) -> "LogTable":
         rows = _without_comments(read_rows(path), has_pattern)
-        heading: list[str] = []
-        first = []
-        for line, cells in rows:
-            if sum(bool(_LOOKS_NUMERIC.fullmatch(cell)) for cell in cells) >= max(2, len(cells) / 2):
-                first = [(line, cells)]
-                break
-            heading = cells if _roles(cells, has_pattern) or not _roles(heading, has_pattern) else heading
-        if unknown := [name for name in fields if name != "-" and _role(name) is None]:
-            raise InputError(f"--fields names the unknown column {unknown[0]}. The columns are {', '.join(_NAMES)}.")
-        roles = _roles(fields or heading, has_pattern)
-        if first and not fields and heading and len(first[0][1]) > len(heading):
-            cause = f"the heading names {len(heading)} columns, but this row has {len(first[0][1])}"
-            raise InputError(f"{path}, line {first[0][0]}: {cause}. {_FIELDS_HELP}.")
-        if not roles:
-            names = listing(fields or heading, 8)
-            cause = (
-                f"the columns {names} do not say, once each, where a fault is and what was read"
-                if names
-                else "it has no heading"
-            )
-            raise InputError(f"{path}: {cause}. {_FIELDS_HELP}. If all words were written alike, give --pattern.")
+        top = list(islice(rows, _MAX_TITLE))
+        heading, top, roles = _find_heading(path, top, fields, has_pattern)
         hints = {role: _RADIX_HINT.search((fields or heading)[place].lower()) for role, place in roles.items()}
         table = cls(
             path, [], {role: [] for role in roles}, {role: _RADICES[hint[1]] for role, hint in hints.items() if hint}
         )
         needed, columns = max(roles.values()) + 1, [(table.cells[role], place) for role, place in roles.items()]
-        for line, cells in chain(first, rows):
-            if cells == heading:  # logs that were joined
+        memories = {place: top[0][1][place : place + 1] for place, name in enumerate(heading) if top and not fields and _MEMORY.fullmatch(name)}
+        for line, cells in chain(top, rows):
+            if cells == heading or _DECORATION.match(cells[0]):  # a heading comes again where logs were joined
                 continue
             if len(cells) < needed:
                 raise InputError(
@@ -82,6 +67,9 @@ class LogTable:
                 )
             if len(table.lines) == MAX_ROWS:
                 raise InputError(f"{path} has over {MAX_ROWS:,} rows. Split the log, and merge the maps.")
+            for place, seen in memories.items():
+                if seen != cells[place : place + 1]:
+                    raise InputError(f"{path}, line {line}: the {heading[place]} changes, and a map is of one memory. Split the log by it.")
             table.lines.append(line)
             for column, place in columns:
                 column.append(cells[place])
@@ -104,7 +92,9 @@ class LogTable:
                 radix = 10
             else:
                 radix = address_radix or self.radices.get(role) or self._address_radix(places, _has_letters(data))
-            numbers[role] = self._parse(role, radix, bare[role])
+            asked = data_radix if role in _DATA else address_radix
+            looks_binary = {cell for cell in distinct[role] if cell.startswith("0b")} if asked == 16 else set()
+            numbers[role] = self._parse(role, radix, bare[role] | looks_binary)
         return numbers
 
     def _data_radix(self, cells: set[str], word_bits: int) -> int:
@@ -112,6 +102,7 @@ class LogTable:
             return 2
         if _has_letters(cells):
             return 16
+        cells = set(filter(str.isdigit, cells))  # the others are refused with their line
         longest = max((cell.lstrip("0") for cell in cells), key=len, default="")
         if len(longest) < 2 or len(longest) > -(-word_bits // 4):  # the same in both, or too large for hexadecimal
             return 10
@@ -122,7 +113,7 @@ class LogTable:
     def _address_radix(self, cells: set[str], data_is_hex: bool) -> int:
         if _has_letters(cells):
             return 16
-        long = sorted(cell for cell in cells if len(cell.lstrip("0")) > 1)
+        long = sorted(cell for cell in cells if cell.isdigit() and len(cell.lstrip("0")) > 1)
         if long and all(set(cell) <= {"0", "1"} for cell in cells) and len(long[0]) > 7:
             raise InputError(
                 f"{self.path}: addresses such as {long[0]} may be binary. Say so with --address-radix 2, 10 or 16."
@@ -157,7 +148,30 @@ class LogTable:
         return np.fromiter(map(values.__getitem__, self.cells[role]), np.uint64, len(self.lines))
 
 
-def _without_comments(rows: Iterator[tuple[int, list[str]]], has_pattern: bool) -> Iterator[tuple[int, list[str]]]:
+def _find_heading(path: Path, top: list[Row], fields: Sequence[str], has_pattern: bool) -> tuple[list[str], list[Row], dict[str, int]]:
+    """The heading, the rows after it, and the place of each column that is needed. Only a title is ever skipped."""
+    if unknown := [name for name in fields if name != "-" and _role(name) is None]:
+        raise InputError(f"--fields names the unknown column {unknown[0]}. The columns are {', '.join(_NAMES)}.")
+    place = next((place for place, (_, cells) in enumerate(top) if _roles(cells, has_pattern)), None)
+    heading = [] if place is None else top[place][1]
+    if not (roles := _roles(fields or heading, has_pattern)):
+        cause = "--fields does not say" if fields else "it has no heading that says"
+        raise InputError(
+            f"{path}: {cause}, once each, where a fault is and what was read. {_FIELDS_HELP}."
+            " If all words were written alike, give --pattern."
+        )
+    if place is None:  # the title ends at the first row with a number where the address should be
+        first = next(iter(roles.values()))
+        starts = (at for at, (_, cells) in enumerate(top) if len(cells) > max(roles.values()) and re.search(r"\d|^[a-fA-F]+$", cells[first]))
+        return [], top[next(starts, 0) :], roles
+    rows = [row for row in top[place + 1 :] if not _DECORATION.match(row[1][0])]
+    if rows and not fields and len(rows[0][1]) > len(heading):
+        cause = f"the heading names {len(heading)} columns, but this row has {len(rows[0][1])}"
+        raise InputError(f"{path}, line {rows[0][0]}: {cause}. {_FIELDS_HELP}.")
+    return heading, rows, roles
+
+
+def _without_comments(rows: Iterator[Row], has_pattern: bool) -> Iterator[Row]:
     """A comment may be the heading."""
     for line, cells in rows:
         if not cells[0].startswith(("#", "//")):

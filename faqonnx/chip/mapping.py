@@ -12,12 +12,12 @@ from typing import Any
 from faqonnx.arrays import open_npz
 from faqonnx.chip.layout import Layout
 from faqonnx.chip.placement import Placement
-from faqonnx.errors import InputError, blame, listing
-from faqonnx.files import PathLike
+from faqonnx.errors import InputError, listing
+from faqonnx.files import PathLike, temporary_file
+from faqonnx.settings import read_toml
 from faqonnx.weight import Array, Weight
 
 FORMAT_VERSION = 1
-MAX_BYTES = 1 << 20
 PRESETS = Path(__file__).with_name("presets")
 
 
@@ -28,6 +28,9 @@ class Mapping:
     name: str
     keys: dict[str, Any]
     path: Path | None = field(default=None, compare=False)
+    carried: dict[str, Path] = field(
+        default_factory=dict, compare=False
+    )  # address files that came from another process
 
     @classmethod
     def load(cls, source: "Mapping | PathLike") -> "Mapping":
@@ -39,11 +42,7 @@ class Mapping:
             return cls(name, tomllib.loads(presets[name].read_text()))
         path = Path(source)
         remedy = f"Give a TOML file or one of the presets {', '.join(presets)}."
-        with blame(f"Cannot read the mapping {path}", remedy, OSError, ValueError, RecursionError):
-            if path.stat().st_size > MAX_BYTES:
-                raise InputError(f"The mapping {path} is over {MAX_BYTES >> 20} MiB. Put address lists in `addresses`.")
-            keys = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return cls.from_keys(path.stem, keys, path)
+        return cls.from_keys(path.stem, read_toml(path, "mapping", remedy), path)
 
     @classmethod
     def from_keys(cls, name: str, keys: dict[str, Any], path: Path | None = None) -> "Mapping":
@@ -131,7 +130,16 @@ class Mapping:
         return names
 
     def _beside(self, name: str) -> Path:
-        return (self.path.parent if self.path else Path()) / name
+        return self.carried.get(name) or (self.path.parent if self.path else Path()) / name
+
+    def __getstate__(self) -> tuple[str, dict[str, Any], dict[str, bytes]]:
+        """A worker may have no file system in common with us."""
+        names = {table["addresses"] for table in [self.keys, *self.rules] if "addresses" in table}
+        return self.name, self.keys, {name: self._beside(name).read_bytes() for name in names}
+
+    def __setstate__(self, state: tuple[str, dict[str, Any], dict[str, bytes]]) -> None:
+        carried = {name: temporary_file(self, content) for name, content in state[2].items()}
+        vars(self).update(name=state[0], keys=state[1], path=None, carried=carried)
 
 
 def matching(weights: Sequence[Weight], pattern: str, option: str) -> list[str]:

@@ -1,7 +1,7 @@
 """The method that needs no data: errors are made to cancel under a prior on each layer's input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -65,9 +65,14 @@ class Prior:
         return layer.name in self.measured and not why_not_solvable(layer)
 
     @one_blas_thread()
-    def renumbering(self, cells: dict[str, Cells]) -> Renumbering:
+    def renumbering(self, cells: dict[str, Cells], keep: Collection[str], effort: int) -> Renumbering:
+        """What is to be kept may not move either. Any per-channel constant that is not a scale counts as a bias."""
+        scope, grids = self.network.scope, [layer.storage.grid for layer in self.network.layers]
+        scales = {name for grid in grids for name in (grid.scale, grid.zero_point)}
+        scales |= {name for node in scope.nodes if node.op_type.endswith("uantizeLinear") for name in node.input[1:]}
+        channels = self._channels.holding({name for name in scope.tensors if ("scales" if name in scales else "bias") in keep})
         layers = {layer: cells[layer.name] for layer in self.network.layers if layer.name in cells}
-        return choose_order(self._channels, self._importances, layers)
+        return choose_order(channels, self._importances, layers, effort)
 
     @one_blas_thread()
     def balance(self, layer: Layer, codes: Array, cells: Cells, renumbering: Renumbering | None) -> Choice:

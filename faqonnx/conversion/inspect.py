@@ -23,6 +23,7 @@ from faqonnx.graph.network import Network, find_network
 from faqonnx.graph.provenance import Provenance
 from faqonnx.graph.storage import CODE_FORMATS
 from faqonnx.results import Result
+from faqonnx.runtime.recorded import recorded_hardware
 from faqonnx.text import split_list
 
 
@@ -54,6 +55,7 @@ class Inspection(Result):
     buffer: tuple[int, int]
     converted_for: str | None
     comparisons: list[Comparison]
+    notes: list[str]
 
     @property
     def matches(self) -> bool:
@@ -67,8 +69,8 @@ def inspect(
     model: ModelSource,
     faultmap: FaultMap | PathLike | None = None,
     *,
-    mapping: Mapping | PathLike = "tpu",
-    protect: str | Sequence[str] = (),
+    mapping: Mapping | PathLike | None = None,
+    protect: str | Sequence[str] | None = None,
     rows: int = 256,
     columns: int = 256,
     layers: str | Sequence[str] = (),
@@ -81,13 +83,14 @@ def inspect(
 
     `export` is a folder for each layer's addresses and bytes. `dump` is the buffer's content from `fill` on, to compare.
     """
-    network, layout = find_network(Model.load(model)), Mapping.load(mapping)
+    network = find_network(Model.load(model))
+    layout, protect, notes = recorded_hardware(network.model, mapping, protect)
     chip = None if faultmap is None else FaultMap.load(faultmap)
     buffer = chip.shape if chip else (rows, columns)
     check_buffer(*buffer)
     if (not network.float_layers and not network.refusals) or export or dump or layers or protect:
         network.require_weights()
-    placed = layout.place(network.weights, buffer, split_list(protect)) if network.layers else {}
+    placed = layout.place(network.weights, buffer, protect) if network.layers else {}
     names = {name for pattern in split_list(layers) for name in matching(network.weights, pattern, "--layers")}
     chosen = [layer for layer in network.layers if not names or layer.name in names]
     in_buffer = {layer: placed[layer.name] for layer in chosen if layer.name in placed}
@@ -111,6 +114,7 @@ def inspect(
         buffer,
         record.chip if record else None,
         comparisons,
+        notes,
     )
 
 

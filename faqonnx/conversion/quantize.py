@@ -5,11 +5,13 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import onnx
 from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
@@ -19,14 +21,17 @@ from faqonnx.files import PathLike
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
 from faqonnx.graph.operators import OPERATORS
+from faqonnx.graph.cut import ancestors
+from faqonnx.graph.scope import Scope
+from faqonnx.runtime.metrics import Scores
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
 from faqonnx.runtime.dataset import Dataset, DataSource
-from faqonnx.runtime.session import CPU
+from faqonnx.runtime.session import CPU, Session
 from faqonnx.runtime.signature import Signature
 from faqonnx.weight import Array
 
-_WEIGHT_TYPES = {8: (QuantType.QInt8, 13), 4: (QuantType.QInt4, 21)}  # with the opset that each needs
+_OPSETS = {8: 13, 4: 21}  # that weights of so many bits need
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,12 @@ class Quantization(Result):
     layers: int
     weights: int
     samples: int
+    sqnr_db: float | None  # against the float model, on the first samples
     float_layers: list[str]
     output: Path | None
 
     def figures(self) -> dict[str, Any]:
-        return self.named("bits", "layers", "weights", "samples", "float_layers", "output")
+        return self.named("bits", "layers", "weights", "samples", "sqnr_db", "float_layers", "output")
 
 
 def quantize(
@@ -55,7 +61,7 @@ def quantize(
     progress: Progress = silent,
 ) -> Quantization:
     """A QDQ model with signed weights of 8 or 4 bits and uint8 activations, whose ranges come from `data`."""
-    if bits not in _WEIGHT_TYPES:
+    if bits not in _OPSETS:
         raise InputError(f"Weights of {bits} bits cannot be made. Choose 8 or 4.")
     original, dataset = Model.load(model), Dataset.load(data, preprocess)
     if output is not None:
@@ -74,31 +80,34 @@ def quantize(
             samples += batch.samples
             yield batch.inputs
 
-    weight_type, opset = _WEIGHT_TYPES[bits]
     reader = feeds()
-    problem = f"onnxruntime cannot quantize {original.name}"
-    with (
-        tempfile.TemporaryDirectory(prefix="faqonnx-") as folder,
-        _quiet(),
-        blame(problem, "Check that it runs on this data.", Exception),
-    ):
-        quantized = Path(folder, "quantized.onnx")
+    problem, remedy = f"onnxruntime cannot quantize {original.name}", "Check that it runs on this data, or try --per-tensor."
+    with tempfile.TemporaryDirectory(prefix="faqonnx-") as folder, _quiet(), blame(problem, remedy, Exception):
+        simple, quantized = _simplified(original, _OPSETS[bits], Path(folder)), Path(folder, "quantized.onnx")
+        scope = Scope(Model.load(simple))
         quantize_static(
-            _simplified(original, opset, Path(folder)),
+            simple,
             quantized,
             SimpleNamespace(get_next=lambda: next(reader, None)),
             QuantFormat.QDQ,
             per_channel=per_channel,
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
-            extra_options={} if bits == 8 else _narrow_weights(Path(folder), weight_type, per_channel),
+            nodes_to_exclude=_masking_nodes(scope),
+            extra_options={"TensorQuantOverrides": _weight_overrides(scope, bits, per_channel)},
         )
         result = Model.load(onnx.load(quantized))
+    for tensor in result.proto.graph.initializer:
+        if tensor.name.endswith("_scale") and not np.isfinite(result.read(tensor)).all():
+            raise InputError(f"{tensor.name.removesuffix('_scale')} takes infinite values, which have no codes. Export it with finite ones.")
+    scores, sessions = Scores(dataset), (Session.exact(result), Session.exact(original))
+    for batch in islice(dataset.batches(Signature.of(original)), 8):
+        scores.add(replace(batch, labels=None), *(session.run(batch.inputs) for session in sessions))
     if output is not None:
         result.save(output, force=force)
     network = find_network(result)
     weights, path = sum(weight.size for weight in network.weights), None if output is None else Path(output)
-    return Quantization(result, bits, len(network.layers), weights, samples, network.float_layers, path)
+    return Quantization(result, bits, len(network.layers), weights, samples, scores.sqnr_db, network.float_layers, path)
 
 
 def _simplified(model: Model, opset: int, folder: Path) -> Path:
@@ -116,18 +125,33 @@ def _simplified(model: Model, opset: int, folder: Path) -> Path:
     return simple
 
 
-def _narrow_weights(folder: Path, weight_type: QuantType, per_channel: bool) -> dict[str, Any]:
-    """Only the layers' weights get the narrow type. As the quantizer's default it would go to every stored operand."""
-    graph = onnx.load(folder / "simple.onnx", load_external_data=False).graph
-    ranks = {tensor.name: len(tensor.dims) for tensor in graph.initializer}
-    overrides = {}
-    for node in graph.node:
-        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and (rank := ranks.get(node.input[1], 0)) > 1:
-            axis = OPERATORS[node.op_type][0].views(node, (1,) * rank)[0].axis
-            overrides[node.input[1]] = [
-                {"quant_type": weight_type, "symmetric": True} | ({"axis": axis} if per_channel else {})
-            ]
-    return {"TensorQuantOverrides": overrides}
+def _weight_overrides(scope: Scope, bits: int, per_channel: bool) -> dict[str, Any]:
+    """Only the layers' weights get four bits: as the quantizer's default they would go to every stored operand."""
+    overrides: dict[str, Any] = {}
+    for node in scope.nodes:
+        tensor = scope.tensor(node.input[1]) if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") else None
+        if tensor is not None and len(tensor.dims) > 1:
+            view = OPERATORS[node.op_type][0].views(node, tuple(tensor.dims))[0]
+            has_axis = per_channel and (view.kind != "transposed" or view.groups == 1)  # else none runs over the filters
+            if bits == 4 or has_axis != per_channel:
+                kind = QuantType.QInt4 if bits == 4 else QuantType.QInt8
+                overrides[tensor.name] = [{"quant_type": kind, "symmetric": True} | ({"axis": view.axis} if has_axis else {})]
+    return overrides
+
+
+def _masking_nodes(scope: Scope) -> list[str]:
+    """Those that make an attention mask and apply it. Its huge values would leave no codes for the scores."""
+    excluded = []
+    for softmax in (node for node in scope.nodes if node.op_type == "Softmax"):
+        path = [softmax]
+        while (source := scope.producer(path[-1].input[0])) is not None and source.op_type in ("Reshape", "Cast"):
+            path.append(source)
+        for name in source.input if source is not None and source.op_type in ("Add", "Where") else []:
+            shapes = [node.output[0] for node in scope.nodes if node.op_type == "Shape"]
+            nodes, _ = ancestors(scope, [name], shapes)
+            if not any(node.op_type in ("MatMul", "Gemm", "Conv") for node in nodes):
+                excluded += [node.name for node in (*nodes, *path, source) if node is not None]
+    return excluded
 
 
 @contextmanager
@@ -136,7 +160,7 @@ def _quiet() -> Iterator[None]:
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
             yield
     finally:
         logging.disable(previous)

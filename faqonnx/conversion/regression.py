@@ -9,10 +9,10 @@ from faqonnx.conversion.prior import principal_factors
 from faqonnx.conversion.solver import Curvature, Solver
 from faqonnx.weight import Array
 
-_EXACT_INPUTS, _RANK = 600, 256  # longer filters keep only so many directions of their input
+_EXACT_INPUTS, _RANK = 600, 512  # longer filters keep only so many directions of their input
 _PENALTIES = np.geomspace(0.02, 2, 12)
 _GAINS = (1.3, 1.75, 0.8, 1.15, 1.5, 2.1, 0.65)  # other scales to try, the most useful first
-_WEIGHTS_TRIED = 1 << 19  # over all gains: long filters average their faults out, and gain little from another scale
+_WEIGHTS_TRIED = 1 << 21  # over all gains: long filters average their faults out, and gain little from another scale
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,8 @@ def weigh(layers: Sequence[Layer], channels: Channels, variance: Callable[[Layer
     return importances
 
 
-def choose_order(channels: Channels, importances: dict[str, Importance], cells: dict[Layer, Cells]) -> Renumbering:
+def choose_order(channels: Channels, importances: dict[str, Importance], cells: dict[Layer, Cells], effort: int) -> Renumbering:
+    """`effort` multiplies the passes."""
     renumbering, random = Renumbering.identity(channels), np.random.default_rng(0)
     group_of = np.full(channels.count, len(channels.groups))
     for place, group in enumerate(channels.groups):
@@ -74,7 +75,7 @@ def choose_order(channels: Channels, importances: dict[str, Importance], cells: 
                 for place in np.unique(group_of[numbers]) if numbers is not None else []:
                     sites[place].append((costs, on_inputs))
     size = sum(layer.weight.size for layer in cells)
-    for _ in range(min(max(_WEIGHTS_PER_PASS // max(size, 1), 1), _MAX_PASSES)):
+    for _ in range(effort * min(max(_WEIGHTS_PER_PASS // max(size, 1), 1), _MAX_PASSES)):
         for group, met in zip(channels.groups, sites, strict=False):
             parts = [np.sort(part) for part in np.array_split(random.permutation(group), -(-len(group) // _BLOCK))]
             totals = [np.zeros((len(part), len(part)), np.float32) for part in parts]

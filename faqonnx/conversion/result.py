@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faqonnx.chip.cells import Cells
+from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.placement import Placement
 from faqonnx.graph.layer import Layer
 from faqonnx.graph.model import Model
@@ -75,6 +76,7 @@ class Likeness:
 @dataclass(frozen=True)
 class Conversion(Result):
     model: Model = field(repr=False)
+    faultmap: FaultMap = field(repr=False)
     provenance: Provenance
     layers: list[LayerConversion] = field(repr=False)
     float_layers: list[str]

@@ -6,6 +6,7 @@ an operator with no rule here, a subgraph, or the model's inputs or outputs is p
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -54,6 +55,13 @@ class Channels:
     constants: list[tuple[str, int, Array]]  # a bias, scale or the like, and its axis
     groups: list[Array]  # within each, any two channels may swap
     count: int
+
+    def holding(self, constants: Collection[str]) -> "Channels":
+        """With the channels of these tensors pinned."""
+        held = np.zeros(self.count, bool)
+        for name, _, numbers in self.constants:
+            held[numbers] |= name in constants
+        return replace(self, groups=[free for group in self.groups if len(free := group[~held[group]]) > 1])
 
 
 @dataclass(frozen=True)

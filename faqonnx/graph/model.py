@@ -3,8 +3,6 @@
 import hashlib
 import math
 import os
-import tempfile
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
@@ -14,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from faqonnx.errors import InputError, blame
-from faqonnx.files import PathLike, check_output, written_whole
+from faqonnx.files import PathLike, check_output, temporary_file, written_whole
 from faqonnx.weight import Array
 
 MAX_FILE_BYTES = 1 << 31  # protobuf's own limit
@@ -142,6 +140,19 @@ class Model:
         self.path, self._spill = path, None
         self._data_files = {_data_path(path).name: _data_path(path)} if self.has_external_data else {}
 
+    def __getstate__(self) -> tuple[bytes, Path | None, dict[str, bytes]]:
+        """The external data goes along, since a worker may have no file system in common with us."""
+        locations = {_extent(tensor)[0] for tensor in self._external()}
+        return (
+            self.proto.SerializeToString(),
+            self.path,
+            {name: self._data_files[name].read_bytes() for name in locations},
+        )
+
+    def __setstate__(self, state: tuple[bytes, Path | None, dict[str, bytes]]) -> None:
+        files = {name: temporary_file(self, content) for name, content in state[2].items()}
+        Model.__init__(self, ModelProto.FromString(state[0]), state[1], files)
+
     def _external(self) -> Iterator[TensorProto]:
         nodes = [node for function in self.proto.functions for node in function.node]
         for tensor in _tensors(list(self.proto.graph.initializer), [*self.proto.graph.node, *nodes]):
@@ -180,12 +191,7 @@ class Model:
         return path.name
 
     def _store(self, tensor: TensorProto, chunks: Iterator[memoryview]) -> None:
-        spill = self._spill
-        if spill is None:
-            handle, name = tempfile.mkstemp(prefix="faqonnx-")
-            os.close(handle)
-            weakref.finalize(self, os.unlink, name)
-            spill = self._spill_to(Path(name))
+        spill = self._spill or self._spill_to(temporary_file(self))
         with self._data_files[spill].open("r+b") as file:
             end = file.seek(0, os.SEEK_END)
             rewritten = tensor.external_data and _extent(tensor)[0] == spill

@@ -179,6 +179,8 @@ def _layers(scope: Scope, node: NodeProto, operand: Operand, names: Counter[str]
 
 
 def _is_opaque(scope: Scope, node: NodeProto, stored: _Stored) -> bool:
+    if node.op_type in ("GatherND", "GatherElements"):
+        return stored.is_quantized(scope, node.input[0]) and _is_embedding(scope, node, stored)
     foreign = node.domain not in KNOWN_DOMAINS and not scope.is_constant(node.output[0] if node.output else "")
     if not foreign and not node.op_type.startswith(OPAQUE_PREFIXES):
         return False

@@ -18,10 +18,11 @@ from faqonnx.graph.network import Network, find_network
 from faqonnx.graph.provenance import Provenance
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
-from faqonnx.runtime.dataset import Dataset, DataSource, prefetched
+from faqonnx.runtime.bench import Bench
+from faqonnx.runtime.dataset import Dataset, DataSource
 from faqonnx.runtime.exact import Change
-from faqonnx.runtime.fingerprints import unseen
-from faqonnx.runtime.metrics import Interval, Scores, wilson_interval
+from faqonnx.runtime.metrics import Interval, wilson_interval
+from faqonnx.runtime.recorded import recorded_hardware
 from faqonnx.runtime.session import CPU, Session, find_provider
 from faqonnx.weight import Array
 
@@ -80,42 +81,28 @@ def evaluate(
         placed = chip.place(network.weights) if network.layers else {}
         protected = [layer.name for layer in network.layers if layer.name not in placed]
         hardware |= {"chip": chip.faultmap.name, "mapping": chip.mapping.name, "protected": protected, "notes": notes}
-        session = Session.exact(network.model, read_back(network, chip), provider=provider)
+        session = on_chip(network, chip, provider)
     elif mapping is not None or protect:
         raise InputError("--mapping and --protect describe a faulty chip, but none is given. Add --faultmap.")
     else:
         session = Session.exact(network.model, provider=provider)
     original = None if reference is None else Session.exact(Model.load(reference), provider=provider)
-    scores, reference_scores = score(session, original, dataset, batch_size, progress)
+    bench = Bench(dataset, original, batch_size=batch_size)
+    scores = bench.score(session, progress)
     top1, top5 = (None if (hits := scores.correct(top)) is None else float(hits.mean()) for top in (1, 5))
     if top1 is None and original is None:
         raise InputError(
             f"{dataset.name} has no labels to judge by. Add labels, or compare with the original: --reference."
         )
     intervals = [None if share is None else wilson_interval(share, scores.samples) for share in (top1, top5)]
-    likeness = scores.agreement, scores.cosine, scores.sqnr_db, reference_scores.accuracy
+    likeness = scores.agreement, scores.cosine, scores.sqnr_db, bench.expected.accuracy
     return Evaluation(
         scores.samples, top1, intervals[0], top5, intervals[1], *likeness, scores.nan_samples, provider, **hardware
     )
 
 
-def score(
-    session: Session,
-    reference: Session | None,
-    dataset: Dataset,
-    batch_size: int | None = None,
-    progress: Progress = silent,
-) -> tuple[Scores, Scores]:
-    """The scores of a model and of its reference, in one pass over the data."""
-    signature = session.signature.shared_with(reference.signature) if reference else session.signature
-    scores, reference_scores = Scores(dataset), Scores(dataset)
-    for batch in prefetched(unseen(dataset.batches(signature, batch_size), session.provenance, dataset.name)):
-        progress("Evaluating", scores.samples, dataset.source.samples)
-        expected = reference.run(batch.inputs) if reference else None
-        scores.add(batch, session.run(batch.inputs), expected)
-        if expected:
-            reference_scores.add(batch, expected)
-    return scores, reference_scores
+def on_chip(network: Network, chip: Chip, provider: str = CPU) -> Session:
+    return Session.exact(network.model, read_back(network, chip), provider=provider)
 
 
 def read_back(network: Network, chip: Chip) -> Change:
@@ -138,21 +125,8 @@ def recorded_chip(
     model: Model, faultmap: FaultMap | PathLike, mapping: Mapping | PathLike | None, protect: str | Sequence[str] | None
 ) -> tuple[Chip, list[str]]:
     """The chip, with the hardware that the model records wherever none is given, and notes that say so."""
-    record, notes = Provenance.read(model), []
-    if record and mapping is None:
-        preset = Mapping.load("tpu")
-        mapping = (
-            preset if record.mapping_keys == preset.keys else Mapping.from_keys(record.mapping, record.mapping_keys)
-        )
-        if mapping.address_files:
-            raise InputError(
-                f"{model.name} was converted with explicit addresses, which it does not hold. Pass --mapping."
-            )
-        notes.append(f"The mapping {record.mapping} is the one recorded in the model.")
-    if record and protect is None and record.protected:
-        protect = [glob.escape(name) for name in record.protected]
-        notes.append("The protected layers are the ones recorded in the model.")
-    chip = Chip.load(faultmap, mapping or "tpu", protect or ())
+    layout, patterns, notes = recorded_hardware(model, mapping, protect)
+    chip, record = Chip.load(faultmap, layout, patterns), Provenance.read(model)
     if record and record.faultmap_sha256 != chip.faultmap.digest:
         notes.append(f"The model was converted for another fault map, that of {record.chip}.")
     return chip, notes

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from faqonnx.files import PathLike
 from faqonnx.runtime.signature import Signature
 from faqonnx.runtime.sources import Chunk, Source, open_source
 from faqonnx.weight import Array
+
+MAX_HELD_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,28 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class _Held:
+    """Batches that fit their model already."""
+
+    batches: list[Batch]
+
+    def __call__(self, *_: Any) -> Iterator[Chunk]:
+        return (Chunk(batch.inputs, batch.labels) for batch in self.batches)
+
+
+@dataclass(frozen=True)
 class Dataset:
     source: Source
+    origin: tuple[Any, ...] | None = None  # the arguments that loaded it, if they name files
 
     @classmethod
     def load(cls, data: "DataSource", preprocess: PathLike | None = None, classes: PathLike | None = None) -> "Dataset":
         """docs/data.md lists the forms. From Python, also an array, a dict of arrays, or a function yielding batches."""
         if not isinstance(data, Dataset):
-            return cls(open_source(data, preprocess, classes))
+            return cls(
+                open_source(data, preprocess, classes),
+                (data, preprocess, classes) if isinstance(data, str | Path) else None,
+            )
         if preprocess or classes:
             raise InputError("This Dataset is loaded already. Give preprocess and classes to Dataset.load instead.")
         return data
@@ -52,6 +68,9 @@ class Dataset:
 
     def batches(self, signature: Signature, size: int | None = None, stride: int = 1) -> Iterator[Batch]:
         size, empty = signature.batch_size(size), True
+        if isinstance(self.source.chunks, _Held):
+            yield from self.source.chunks.batches
+            return
         for chunk in self.source.chunks(signature, size, stride):
             for batch in self._split(chunk, signature, size):
                 empty = False
@@ -71,6 +90,22 @@ class Dataset:
             if (count := count - batch.samples) <= 0:
                 break
         return batches
+
+    def portable(self, signature: Signature, remote: bool) -> "Dataset":
+        """For one model, to be sent to workers: held in memory if it fits, and otherwise read again by each."""
+        batches, size = [], 0
+        for batch in self.batches(signature):
+            batches.append(batch)
+            if (size := size + sum(array.nbytes for array in batch.inputs.values())) > MAX_HELD_BYTES:
+                if self.origin and not remote:
+                    return self
+                raise InputError(
+                    f"{self.name} is over {MAX_HELD_BYTES >> 20} MiB, too much to send to workers. Give fewer samples."
+                )
+        return Dataset(replace(self.source, chunks=_Held(batches), files=()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Dataset.load, self.origin) if self.origin else (Dataset, (self.source,))
 
     def _split(self, chunk: Chunk, signature: Signature, size: int) -> Iterator[Batch]:
         named = signature.name_arrays(chunk.arrays, self.name)

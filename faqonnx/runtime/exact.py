@@ -19,7 +19,7 @@ from faqonnx.weight import Array
 Change = Callable[[Layer], Array | None]
 
 
-def exact_copy(model: Model, change: Change = lambda _: None, *, unsigned: bool = True) -> Model:
+def exact_copy(model: Model, change: Change | None = None, *, unsigned: bool = True) -> Model:
     """`change` gives a layer other codes. They go in after any Clip or QuantizeLinear, as a chip's memory holds them.
 
     On x86 without VNNI, onnxruntime's uint8 x int8 kernels saturate and its uint8 x uint8 ones do not. So `unsigned`
@@ -30,7 +30,7 @@ def exact_copy(model: Model, change: Change = lambda _: None, *, unsigned: bool 
     for layer in network.layers:
         storages[layer.storage].append(layer)
     for storage, layers in storages.items():
-        changes = {layer: codes for layer in layers if (codes := change(layer)) is not None}
+        changes = {layer: codes for layer in layers if change and (codes := change(layer)) is not None}
         shift = unsigned and _may_saturate(layers[0])
         if changes or shift:
             _bind(storage, changes, shift)

@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Iterable, Iterator
 
 from faqonnx.errors import InputError
-from faqonnx.graph.provenance import Provenance
 from faqonnx.runtime.dataset import Batch
 
 _BYTES = 6  # eight letters a sample; a false match among a million samples has odds of about 1 in 30,000
@@ -20,9 +19,9 @@ def fingerprints(batch: Batch) -> list[str]:
     return [base64.b64encode(digest.digest()[:_BYTES]).decode() for digest in digests]
 
 
-def unseen(batches: Iterable[Batch], record: Provenance | None, source: str) -> Iterator[Batch]:
-    """The same batches, or an error at the first sample that the model was fitted on."""
-    fitted, count = set(record.data_samples.split()) if record else set(), 0
+def refuse_fitted(batches: Iterable[Batch], fitted: set[str], source: str) -> Iterator[Batch]:
+    """The same batches, or an error at the first sample with one of these fingerprints."""
+    count = 0
     for batch in batches:
         for place, fingerprint in enumerate(fingerprints(batch) if fitted else []):
             if fingerprint in fitted:

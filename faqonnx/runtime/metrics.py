@@ -20,10 +20,13 @@ class Scores:
     data: Dataset
     samples: int = 0
     nan_samples: int = 0
+    wrong: int = 0
     classes: int | None = None
     _ranks: list[Array] = field(default_factory=list)
     _agreements: list[Array] = field(default_factory=list)
-    _likeness: dict[int, Array] = field(default_factory=dict)  # per output: sums of rows, cosines, signal and noise
+    _likeness: dict[int, Array] = field(
+        default_factory=dict
+    )  # per output: sums of rows, cosines, their squares, signal and noise
 
     def add(self, batch: Batch, outputs: list[Array], reference: list[Array] | None = None) -> None:
         rows = [
@@ -40,6 +43,7 @@ class Scores:
         self.nan_samples += int(broken.sum())
         if batch.labels is not None:
             self._ranks.append(self._rank(rows[0], batch.labels))
+            self.wrong += int(np.count_nonzero(self._ranks[-1]))
         if reference is not None:
             self._compare(rows, [batch.rows(output) for output in reference if isinstance(output, np.ndarray)])
 
@@ -61,13 +65,33 @@ class Scores:
     @property
     def cosine(self) -> float | None:
         """The mean over samples, for the output where it is lowest."""
-        return min((float(cosines / rows) for rows, cosines, _, _ in self._likeness.values()), default=None)
+        return min((float(cosines / rows) for rows, cosines, *_ in self._likeness.values()), default=None)
 
     @property
     def sqnr_db(self) -> float | None:
         """For the output where it is lowest; infinite if all outputs are the reference's."""
-        ratios = [signal / noise if noise else math.inf for _, _, signal, noise in self._likeness.values()]
+        ratios = [signal / noise if noise else math.inf for *_, signal, noise in self._likeness.values()]
         return None if not ratios else 10 * math.log10(min(ratios)) if min(ratios) > 0 else -math.inf
+
+    def estimate(self, figure: str, confidence: float = 0.95) -> tuple[float, Interval] | None:
+        """The accuracy, agreement or cosine, with its interval."""
+        if (value := getattr(self, figure)) is None:
+            return None
+        if figure != "cosine":
+            return value, wilson_interval(value, self.samples, confidence)
+        rows, _, squares, *_ = min(self._likeness.values(), key=lambda sums: sums[1] / sums[0])
+        spread = z_score(confidence) * math.sqrt(max(squares / rows - value**2, 0) / (rows - 1)) if rows > 1 else 2
+        return value, (max(value - spread, -1.0), min(value + spread, 1.0))
+
+    def drop_from(self, reference: "Scores", confidence: float = 0.95) -> tuple[float, Interval] | None:
+        """The points of accuracy lost, with Bonett and Price's interval for paired samples."""
+        ours, theirs = self.correct(), reference.correct()
+        if ours is None or theirs is None:
+            return None
+        lost, won, count = int((theirs & ~ours).sum()), int((ours & ~theirs).sum()), self.samples + 2
+        centre = (lost - won) / count
+        spread = z_score(confidence) * math.sqrt(((lost + won + 2) / count - centre**2) / count)
+        return 100 * (lost - won) / self.samples, (100 * max(centre - spread, -1), 100 * min(centre + spread, 1))
 
     def _rank(self, output: Array, labels: Array) -> Array:
         """How many classes come before the label's. Ties go to the lower class, as in argmax; NaN ranks last."""
@@ -114,7 +138,9 @@ class Scores:
                 cosines = (ours * theirs).sum(1) / np.sqrt((ours**2).sum(1) * (theirs**2).sum(1))
                 cosines = np.where((ours == theirs).all(1), 1, np.nan_to_num(cosines, posinf=0, neginf=0))
                 noise = np.nan_to_num(((ours - theirs) ** 2).sum(), nan=np.inf, posinf=np.inf)
-                sums = np.array([len(ours), cosines.sum(), np.nan_to_num(theirs**2, posinf=0).sum(), noise])
+                sums = np.array(
+                    [len(ours), cosines.sum(), cosines @ cosines, np.nan_to_num(theirs**2, posinf=0).sum(), noise]
+                )
             self._likeness[place] = self._likeness.get(place, 0) + sums
 
 
@@ -129,7 +155,11 @@ def predictions(output: Array) -> Array | None:
     return np.where(np.isnan(output).any(axis), -1, output.argmax(axis))
 
 
+def z_score(confidence: float) -> float:
+    return NormalDist().inv_cdf(0.5 + confidence / 2)
+
+
 def wilson_interval(share: float, count: int, confidence: float = 0.95) -> Interval:
-    z = NormalDist().inv_cdf(0.5 + confidence / 2)
+    z = z_score(confidence)
     centre, spread = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
     return max((centre - spread) / (1 + z * z / count), 0.0), min((centre + spread) / (1 + z * z / count), 1.0)

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -13,6 +14,7 @@ from faqonnx.errors import InputError, blame
 from faqonnx.graph.model import Model
 from faqonnx.graph.network import find_network
 from faqonnx.graph.provenance import Provenance
+from faqonnx.machine import cores
 from faqonnx.runtime.exact import Change, exact_copy
 from faqonnx.runtime.signature import Signature
 from faqonnx.weight import Array
@@ -23,19 +25,18 @@ CPU = "CPUExecutionProvider"
 class Session:
     """A model as it is, ready to run. `Session.exact` is the way to get results that hold on every host."""
 
-    def __init__(self, model: Model, *, provider: str = CPU, threads: int = 0, optimize: bool = True) -> None:
+    def __init__(self, model: Model, *, provider: str = CPU, threads: int = 0) -> None:
         self.name = model.name
+        self._source: Model | None = None
         self.signature, self.provenance = Signature.of(model), Provenance.read(model)
         provider = find_provider(provider)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # failures arrive as exceptions
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = threads or int(cores() == 1)  # 0: one for each physical core
         # Otherwise DequantizeLinear + MatMul becomes a kernel that quantizes float activations as well.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         # Otherwise idle threads spin on, and take the cores from whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if not optimize:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # This pass would quantize layers that the model keeps in float, into kernels that may saturate.
         disabled = ["WeightBiasQuantization"] if find_network(model).float_layers else []
         source: bytes | Path
@@ -54,11 +55,16 @@ class Session:
         self.outputs = [output.name for output in model.proto.graph.output]
 
     @classmethod
-    def exact(
-        cls, model: Model, change: Change = lambda _: None, *, provider: str = CPU, threads: int = 0
-    ) -> "Session":
+    def exact(cls, model: Model, change: Change | None = None, *, provider: str = CPU, threads: int = 0) -> "Session":
         unsigned = find_provider(provider) == CPU and host_saturates()
-        return cls(exact_copy(model, change, unsigned=unsigned), provider=provider, threads=threads)
+        session = cls(exact_copy(model, change, unsigned=unsigned), provider=provider, threads=threads)
+        session._source = None if change else model
+        return session
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker makes its own, to suit its processor."""
+        assert self._source, "only an exact session without faults can travel"
+        return Session.exact, (self._source,)
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> list[Array]:
         with blame(f"{self.name} does not run on this data", "Check the data's shapes and values.", Exception):

@@ -103,6 +103,7 @@ def train(
         random = np.random.default_rng([schedule.seed, epoch])
         torch.manual_seed(random.integers(1 << 62))
         module.train()
+        steps = 0
         for share, batch in _shuffled(batches, schedule.batch_size, random):
             done = (epoch + share) / schedule.epochs
             progress(f"Training, epoch {epoch + 1} of {schedule.epochs}", round(1000 * done), 1000)
@@ -112,6 +113,9 @@ def train(
             torch.autograd.backward(loss(batch, done))
             if nn.utils.clip_grad_norm_(module.parameters(), 1e3).isfinite():
                 optimizer.step()
+                steps += 1
+        if not steps:
+            raise InputError("Every gradient is NaN or infinite, so nothing can be learned. Look for such values in the model.")
         module.eval()
         history.append(judge())
         if history[-1] < min(history[:-1]):

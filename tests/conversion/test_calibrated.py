@@ -41,7 +41,7 @@ def test_refitted_scales_and_biases_agree_with_optimisations_on_and_off():
     ("keep", "changed"), [("", {"int32", "float32"}), ("scales", {"int32"}), ("bias,scales", set())]
 )
 def test_kept_tensors_do_not_change(keep, changed):
-    before, after = tensors(cnn()), tensors(convert(cnn(), CHIP, data=FITTING, reorder=False, keep=keep).model)
+    before, after = tensors(cnn()), tensors(convert(cnn(), CHIP, data=FITTING, keep=keep).model)
     assert {str(before[name].dtype) for name in before if not np.array_equal(before[name], after[name])} == changed | {
         "int8"
     }

@@ -209,6 +209,7 @@ def test_tied_weights_are_copied_only_where_layers_need_them_apart(transposed, p
 
 REFUSED = {
     "Einsum": lambda g: g.Einsum("x", g.dequantized(32, 8), equation="nk,km->nm", name="odd"),
+    "GatherND": lambda g: g.GatherND(g.dequantized(32, 8), g.ArgMax("x", axis=1), name="odd"),
     "custom": lambda g: g.Dense("x", g.codes(32, 8), domain="vendor", name="odd"),
     "float8": lambda g: g.MatMul(
         "x", g.DequantizeLinear(g.floats(32, 8).astype(ml_dtypes.float8_e4m3fn), SCALE), name="odd"

@@ -1,0 +1,62 @@
+"""The cosine of all-MiniLM-L6-v2's sentence embeddings to the fault-free ones, with its embedding tables protected.
+
+pip install huggingface_hub tokenizers && python benchmarks/transformer.py
+"""
+
+import re
+from pydoc_data.topics import topics
+from statistics import mean
+
+import numpy as np
+from common import heading, row
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import faqonnx
+from faqonnx.runtime.session import Session
+
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+CALIBRATION, TEST, SEEDS = 256, 100, range(2)
+
+
+def sentences() -> list[dict[str, np.ndarray]]:
+    """English that every Python has: the prose of its language reference."""
+    text = " ".join(" ".join(topics.values()).split())
+    plain = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z ,]{50,200}\.", text)))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokens = [
+        np.array([tokenizer.encode(str(sentence)).ids]) for sentence in np.random.default_rng(0).permutation(plain)
+    ]
+    return [{"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in tokens]
+
+
+def embed(model: faqonnx.Model, batches: list[dict[str, np.ndarray]]) -> np.ndarray:
+    session = Session.exact(model)
+    pooled = np.concatenate([session.run(batch)[0].mean(1) for batch in batches])
+    return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+
+
+def main() -> None:
+    model, batches = faqonnx.Model.load(hf_hub_download(REPOSITORY, "onnx/model_quantized.onnx")), sentences()
+    test, calibration = batches[:TEST], batches[TEST : TEST + CALIBRATION]
+    methods = {"nearest": {"method": "nearest"}, "balanced": {}, "calibrated": {"data": lambda: calibration}}
+    expected = embed(model, test)
+    heading("Rate", *methods)
+    for rate in (0.01, 0.04):
+        chips = [faqonnx.generate_faultmap(rate, seed) for seed in SEEDS]
+        converted = (
+            [faqonnx.convert(model, chip, protect="*embeddings*", **options).model for chip in chips]
+            for options in methods.values()
+        )
+        row(
+            f"{rate:.0%}",
+            *(
+                f"{mean(float((embed(each, test) * expected).sum(1).mean()) for each in models):.4f}"
+                for models in converted
+            ),
+        )
+
+
+if __name__ == "__main__":
+    main()

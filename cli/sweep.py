@@ -1,0 +1,45 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import faqonnx
+from faqonnx.report.describe import describe_sweep
+from faqonnx.text import split_list
+
+from . import options
+from .output import present, progress_bar
+
+
+def fault_rates(text: str) -> list[float]:
+    return [float(rate[:-1]) / 100 if rate.endswith("%") else float(rate) for rate in split_list(text)]
+
+
+@click.command()
+@options.model
+@options.data("Samples to judge by")
+@options.classes
+@options.calibration_data
+@click.option(
+    "--rates",
+    type=fault_rates,
+    default="0.001,0.01,0.04,0.1,0.2",
+    show_default=True,
+    metavar="R,R",
+    help="Fault rates.",
+)
+@click.option("--seeds", default=5, show_default=True, help="Random chips for each rate.")
+@click.option(
+    "--max-drop", default=1.0, show_default=True, help="Find the highest rate that loses at most so many points."
+)
+@options.hardware(protect="first,last")
+@options.buffer(default=256)
+@options.reorder
+@options.workers
+@options.reports
+@options.as_json
+def sweep(model: Path, data: str, reports: list[Path], as_json: bool, **settings: Any) -> None:
+    """Measure accuracy against fault rate, for each method, with and without protected layers."""
+    with progress_bar() as progress:
+        result = faqonnx.sweep(model, data, progress=progress, **settings)
+    present(result, describe_sweep, as_json, reports)

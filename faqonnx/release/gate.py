@@ -1,0 +1,131 @@
+"""Whether an artifact may ship on one chip."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from faqonnx.chip.chip import Chip
+from faqonnx.chip.faultmap import FaultMap
+from faqonnx.chip.mapping import PRESETS, Mapping
+from faqonnx.errors import InputError
+from faqonnx.files import PathLike
+from faqonnx.graph.model import Model, ModelSource
+from faqonnx.graph.network import Network, find_network
+from faqonnx.graph.provenance import Provenance
+from faqonnx.progress import Progress, silent
+from faqonnx.release.checks import Check, LayerCheck, Limits, check_provenance, check_weights
+from faqonnx.results import Result
+from faqonnx.settings import read_toml, validated
+
+if TYPE_CHECKING:  # the static check starts faster without onnxruntime
+    from faqonnx.runtime.dataset import DataSource
+
+
+@dataclass(frozen=True)
+class Verdict(Result):
+    checks: list[Check]
+    layers: list[LayerCheck] = field(repr=False)
+    protected: list[str]
+    network: Network = field(repr=False)
+    chip: Chip = field(repr=False)
+    samples: int = 0
+    data_sha256: str | None = None
+    reference_sha256: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def figures(self) -> dict[str, Any]:
+        faultmap, mapping = self.chip.faultmap, self.chip.mapping
+        digests = {"model": self.network.model.digest(), "faultmap": faultmap.digest, "mapping": mapping.digest}
+        return self.named("passed", "checks", "samples", "protected") | {
+            "weights": sum(weight.size for weight in self.network.weights),
+            "weights_checked": sum(layer.weights for layer in self.layers),
+            "float_layers": self.network.float_layers,
+            "chip": faultmap.name,
+            "mapping": mapping.name,
+            "digests": digests | {"data": self.data_sha256, "reference": self.reference_sha256},
+        }
+
+
+def gate(
+    model: ModelSource,
+    faultmap: FaultMap | PathLike,
+    *,
+    mapping: Mapping | PathLike | None = None,
+    protect: str | Sequence[str] | None = None,
+    reference: ModelSource | None = None,
+    data: "DataSource | None" = None,
+    preprocess: PathLike | None = None,
+    classes: PathLike | None = None,
+    config: PathLike | None = None,
+    progress: Progress = silent,
+    **limits: float | None,
+) -> Verdict:
+    """`limits` are those of `Limits`. The hardware comes from the arguments or `config`, never from the artifact.
+
+    A failed check is a result. What cannot be judged raises InputError.
+    """
+    chip_settings, wanted = settings_of(config, mapping, protect, limits)
+    wanted.require(data=data is not None, reference=reference is not None)
+    if reference is not None and data is None:
+        raise InputError("--reference cannot be compared without --data. Add that, or drop the reference.")
+    chip, network = Chip.load(faultmap, *chip_settings), find_network(Model.load(model))
+    read_back, layers = check_weights(network, chip)
+    checked = {layer.name for layer in layers}
+    protected, record = (
+        [layer.name for layer in network.layers if layer.name not in checked],
+        Provenance.read(network.model),
+    )
+    checks = [read_back, *(check_provenance(record, chip, protected) if record else [])]
+    if data is None:
+        return Verdict(checks, layers, protected, network, chip)
+
+    from faqonnx.injection.evaluate import on_chip
+    from faqonnx.runtime.bench import Bench
+    from faqonnx.runtime.dataset import Dataset
+    from faqonnx.runtime.session import Session
+
+    original = None if reference is None else Model.load(reference)
+    if original and Provenance.read(original):
+        raise InputError(
+            f"The reference, {original.name}, is a converted model, which hides the loss. Give the original."
+        )
+    bench = Bench(Dataset.load(data, preprocess, classes), Session.exact(original) if original else None)
+    scores = bench.score(on_chip(network, chip), progress, digest=True)
+    checks += wanted.check(scores, bench.expected)
+    return Verdict(
+        checks, layers, protected, network, chip, scores.samples, bench.digest, original.digest() if original else None
+    )
+
+
+def settings_of(
+    config: PathLike | None,
+    mapping: Mapping | PathLike | None,
+    protect: str | Sequence[str] | None,
+    limits: dict[str, float | None],
+) -> tuple[tuple[Mapping | PathLike, str | Sequence[str]], Limits]:
+    """The hardware and the limits. What is given directly wins over the file."""
+    keys = {} if config is None else _read_config(Path(config))
+    hardware = keys.pop("mapping", "tpu"), keys.pop("protect", ())
+    hardware = mapping or hardware[0], hardware[1] if protect is None else protect
+    return hardware, Limits(**keys | {name: value for name, value in limits.items() if value is not None})
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    from pydantic import ConfigDict, create_model
+
+    known: dict[str, Any] = {limit.name: (float, None) for limit in fields(Limits)}
+    schema = create_model(
+        "Gate", __config__=ConfigDict(extra="forbid"), mapping=(str, ""), protect=(list[str] | str, ""), **known
+    )
+    keys = {key.replace("-", "_"): value for key, value in read_toml(path, "config").items()}
+    try:
+        validated(schema, keys)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    if "mapping" in keys and not (PRESETS / f"{keys['mapping'].lower()}.toml").is_file():
+        keys["mapping"] = path.parent / keys["mapping"]
+    return keys

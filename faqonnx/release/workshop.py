@@ -1,0 +1,64 @@
+"""What a worker needs to convert and judge one model for chip after chip."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from faqonnx.chip.chip import Chip
+from faqonnx.conversion.holdout import Holdout
+from faqonnx.conversion.pipeline import Converter, Method
+from faqonnx.graph.model import Model
+from faqonnx.graph.network import find_network
+from faqonnx.injection.evaluate import on_chip
+from faqonnx.runtime.bench import Bench
+from faqonnx.runtime.dataset import Dataset
+from faqonnx.runtime.fingerprints import refuse_fitted
+from faqonnx.runtime.metrics import Scores
+from faqonnx.runtime.session import Session
+from faqonnx.runtime.signature import Signature
+
+Treatment = Literal["none"] | Method
+
+
+@dataclass
+class Workshop:
+    original: Model
+    data: Dataset
+    holdout: Holdout | None
+    reorder: bool = True
+
+    @classmethod
+    def prepare(
+        cls, original: Model, data: Dataset, calibration: Dataset | None, *, reorder: bool, remote: bool
+    ) -> "Workshop":
+        converter, signature = Converter(original), Signature.of(original)
+        data, holdout = data.portable(signature, remote), None
+        if calibration is not None:
+            holdout = replace(converter.use_data(calibration), dataset=data)
+            for _ in refuse_fitted(data.batches(signature), set(holdout.fingerprints), data.name):
+                pass
+        return cls(original, data, holdout, reorder)
+
+    @property
+    def treatments(self) -> list[Treatment]:
+        """The cheapest first."""
+        return ["none", "nearest", "balanced", "calibrated"] if self.holdout else ["none", "nearest", "balanced"]
+
+    @cached_property
+    def converter(self) -> Converter:
+        converter = Converter(self.original, reorder=self.reorder)
+        converter.holdout = self.holdout
+        return converter
+
+    @cached_property
+    def bench(self) -> Bench:
+        return Bench.reusable(self.data, Session.exact(self.original))
+
+    def treat(self, chip: Chip, treatment: Treatment, most_wrong: int | None = None) -> tuple[Model, Scores]:
+        """The model, and its scores with the weights that the chip reads."""
+        model = self.original if treatment == "none" else self.converter.convert(chip, treatment).model
+        return model, self.bench.score(on_chip(find_network(model), chip), most_wrong=most_wrong)
+
+    def __getstate__(self) -> dict[str, object]:
+        """The bench travels with the reference's outputs, so they are computed once."""
+        return {name: value for name, value in vars(self).items() if name != "converter"}

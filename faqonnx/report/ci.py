@@ -1,0 +1,47 @@
+"""A gate's verdict for CI systems: JUnit and Markdown."""
+
+import string
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from xml.etree import ElementTree
+
+from faqonnx.report.document import Document
+from faqonnx.text import printable
+
+if TYPE_CHECKING:
+    from faqonnx.release.checks import Check
+
+
+def junit(checks: Sequence["Check"], name: str, error: str | None = None) -> bytes:
+    """One test case for each check; or one error, for a gate that could not judge."""
+    failures = sum(not check.passed for check in checks)
+    counts = {"tests": str(len(checks) + bool(error)), "failures": str(failures), "errors": str(int(bool(error)))}
+    root = ElementTree.Element("testsuites", counts)
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=printable(f"faqonnx gate {name}"))
+    for check in checks:
+        case = ElementTree.SubElement(suite, "testcase", classname="faqonnx.gate", name=check.name)
+        text = printable(f"{check.figure}; limit: {check.limit}")
+        if not check.passed:
+            ElementTree.SubElement(case, "failure", message=text).text = text
+        ElementTree.SubElement(case, "system-out").text = text
+    if error:
+        case = ElementTree.SubElement(suite, "testcase", classname="faqonnx.gate", name="could not judge")
+        ElementTree.SubElement(case, "error", message=printable(error))
+    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+
+
+def markdown(document: Document) -> str:
+    lines = [f"### faqonnx {document.title.lower()}", "", f"**{_literal(document.verdict)}**", ""]
+    for table in document.tables:
+        heading, *rows = ([_literal(cell) for cell in row] for row in table.rows)
+        lines += [*(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows)), ""]
+    return "\n".join([*lines, *(f"- {name}: {_literal(value)}" for name, value in document.facts if value), "", ""])
+
+
+def _literal(text: str) -> str:
+    """Markdown lets a backslash take the meaning from any punctuation."""
+    harmless = ",;%()'"
+    return "".join(
+        f"\\{letter}" if letter in string.punctuation and letter not in harmless else letter
+        for letter in printable(text)
+    )

@@ -1,0 +1,121 @@
+"""Running many jobs on local processes or on a Dask cluster, behind one interface."""
+
+import hashlib
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+from threadpoolctl import threadpool_limits
+
+from faqonnx import machine
+from faqonnx.errors import InputError, blame, require_extra
+
+Shared = TypeVar("Shared")
+Job = TypeVar("Job")
+Outcome = TypeVar("Outcome")
+
+_worker = threading.local()  # a Dask worker may run jobs on several threads
+_local_parcel = b""
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int | None = None  # local processes; by default one for each core
+    scheduler: str | None = None  # a Dask scheduler's address, in place of local processes
+
+    def __post_init__(self) -> None:
+        if self.count is not None and self.count < 1:
+            raise InputError(f"{self.count} workers can do nothing. Give 1 or more.")
+        if self.scheduler:
+            require_extra("distributed", "cluster")
+
+    def run(self, function: Callable[[Shared, Job], Outcome], shared: Shared, jobs: Iterable[Job]) -> Iterator[Outcome]:
+        """Outcomes as they come. `shared` travels to each worker once, and may cache what it likes there.
+
+        Jobs are drawn only as workers have room for them, and nothing passes through a file.
+        """
+        jobs, count = iter(jobs), self.count or machine.cores()
+        first = list(islice(jobs, count))
+        if not first or (len(first) == 1 and not self.scheduler):
+            yield from (function(shared, job) for some in (first, jobs) for job in some)
+            return
+        parcel = pickle.dumps(shared)
+        token = hashlib.sha256(parcel).hexdigest()
+        with (
+            _cluster(self.scheduler, parcel) if self.scheduler else _pool(len(first), parcel) as (
+                executor,
+                handle,
+                slots,
+            )
+        ):
+            waiting = (executor.submit(_work, function, token, handle, job) for some in (first, jobs) for job in some)
+            running: set[Future[Outcome]] = set()
+            while running := running | set(islice(waiting, max(slots() + 1 - len(running), 0))):
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                with blame(
+                    "A worker died", "Check the memory, use fewer --workers, and run the command again.", BrokenExecutor
+                ):
+                    outcomes = [future.result() for future in done]
+                yield from outcomes
+
+
+Connection = tuple[
+    Executor, Any, Callable[[], int]
+]  # and what stands for the parcel, and how many jobs can run at once
+
+
+@contextmanager
+def _pool(count: int, parcel: bytes) -> Iterator[Connection]:
+    from loky import ProcessPoolExecutor  # unlike multiprocessing's, it does not run the user's script again
+
+    executor = ProcessPoolExecutor(count, initializer=_start_local, initargs=(parcel, os.getpid()))
+    try:
+        yield executor, None, lambda: count
+    finally:
+        executor.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _cluster(address: str, parcel: bytes) -> Iterator[Connection]:
+    import distributed
+
+    dask: Any = distributed
+    with blame(f"Cannot reach the Dask scheduler {address}", "Check the address.", OSError, ValueError):
+        client = dask.Client(address, timeout=10, set_as_default=False)
+    with (
+        client,
+        blame(f"The cluster at {address} failed", "Check its workers, and run the command again.", dask.KilledWorker),
+    ):
+        # As the result of a task, the parcel is made again if the workers that hold it die.
+        yield (
+            client.get_executor(pure=False),
+            client.submit(bytes, parcel),
+            lambda: max(sum(client.nthreads().values()), 1),
+        )
+
+
+def _start_local(parcel: bytes, parent: int) -> None:
+    global _local_parcel
+    _local_parcel = parcel
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _work(function: Callable[[Any, Job], Outcome], token: str, parcel: bytes | None, job: Job) -> Outcome:
+    if getattr(_worker, "token", None) != token:
+        machine.use_one_core()
+        _worker.shared, _worker.token = pickle.loads(parcel or _local_parcel), token
+        threadpool_limits(1)
+    return function(_worker.shared, job)
