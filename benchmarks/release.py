@@ -40,7 +40,15 @@ def main(folder: Path) -> None:
     print()
     heading("Chips, on the demo's model", "Seconds", "Peak MB of the largest process")
     for count in (100, 1000):
-        command = ["fleet", MODEL, chips(folder / f"chips{count}", count, 0.02)[0].parent, "--data", TEST_DATA, "--max-drop", 1]
+        command = [
+            "fleet",
+            MODEL,
+            chips(folder / f"chips{count}", count, 0.02)[0].parent,
+            "--data",
+            TEST_DATA,
+            "--max-drop",
+            1,
+        ]
         seconds, peak = measure([*FAQONNX, *command, "-o", folder / f"lot{count}"], 1)
         row(count, seconds, round(peak))
 

@@ -16,6 +16,12 @@ from .output import progress_bar, summary
 @options.classes
 @options.faultmap(required=False)
 @options.hardware(fallback="as the model records, or tpu")
+@click.option(
+    "--feature-faults",
+    metavar="KEY=VALUE,...",
+    help="One fault, such as kind=tile,layers=first:5,bits=30,ber=0.2,ner=0.02",
+)
+@click.option("--seed", default=0, show_default=True, help="Picks the positions of the feature faults.")
 @click.option("--reference", type=options.FILE, metavar="MODEL", help="A model to compare with, run without faults.")
 @click.option("--provider", default="cpu", show_default=True, help="The onnxruntime execution provider.")
 @click.option("--batch-size", type=int, help="Samples per run, if the model leaves that open.")
@@ -29,7 +35,7 @@ def evaluate(model: Path, data: str, as_json: bool, **settings: Any) -> None:
         return
     summary(
         [
-            ("Chip", f"{result.chip}, mapping {result.mapping}" if result.chip else "none: no faults injected"),
+            ("Chip", f"{result.chip}, mapping {result.mapping}" if result.chip else "none, so no stuck bits"),
             *outside_memory(result.protected, result.float_layers),
             *(("Note", note) for note in result.notes),
             ("Samples", f"{result.samples:,}"),

@@ -22,7 +22,9 @@ saving = options.together(
 
 def word(text: str) -> int:
     if not re.fullmatch(r"\d|0x[\da-f]+|0b[01]+", text, re.IGNORECASE):
-        raise click.BadParameter(f"{text} does not name its radix. Write it as 0x55 or 0b01010101.", param_hint="--pattern")
+        raise click.BadParameter(
+            f"{text} does not name its radix. Write it as 0x55 or 0b01010101.", param_hint="--pattern"
+        )
     return int(text, 0)
 
 
@@ -58,9 +60,7 @@ def generate(output: Path, force: bool, as_json: bool, **settings: Any) -> None:
 @click.option(
     "--byte-order", type=click.Choice(["little", "big"]), default="little", show_default=True, help="Of a word's bytes."
 )
-@click.option(
-    "--pattern", type=word, metavar="WORD", help="What was written everywhere, such as 0x55."
-)
+@click.option("--pattern", type=word, metavar="WORD", help="What was written everywhere, such as 0x55.")
 @click.option("--dump", is_flag=True, help="The file is the buffer's raw bytes, as is any .bin.")
 @click.option("--address-radix", type=click.Choice([2, 10, 16]), help="Of addresses that have no prefix.")
 @click.option("--data-radix", type=click.Choice([2, 10, 16]), help="Of data that has no prefix.")

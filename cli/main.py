@@ -9,6 +9,7 @@ import click
 import faqonnx
 from faqonnx.errors import InputError
 
+from .campaign import campaign
 from .convert import convert
 from .demo import demo
 from .evaluate import evaluate
@@ -25,7 +26,7 @@ BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[demo, convert, evaluate, faultmap, quantize, retrain, inspect, gate, sweep, fleet],
+    commands=[demo, convert, evaluate, faultmap, quantize, retrain, inspect, gate, sweep, fleet, campaign],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(faqonnx.__version__, prog_name="faqonnx")

@@ -23,8 +23,13 @@ if TYPE_CHECKING:
     from faqonnx.demo.run import run_demo as run_demo
     from faqonnx.errors import InputError as InputError
     from faqonnx.graph.model import Model as Model
+    from faqonnx.injection.campaign import estimate_campaign as estimate_campaign
+    from faqonnx.injection.campaign import replay_fault as replay_fault
+    from faqonnx.injection.campaign import run_campaign as run_campaign
     from faqonnx.injection.evaluate import Evaluation as Evaluation
     from faqonnx.injection.evaluate import evaluate as evaluate
+    from faqonnx.injection.statistics import Campaign as Campaign
+    from faqonnx.injection.statistics import Campaigns as Campaigns
     from faqonnx.release.checks import Limits as Limits
     from faqonnx.release.fleet import Fleet as Fleet
     from faqonnx.release.fleet import fleet as fleet
@@ -41,6 +46,8 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that a command pays only for the libraries that it needs.
 _MODULES = {
+    "Campaign": "injection.statistics",
+    "Campaigns": "injection.statistics",
     "Conversion": "conversion.result",
     "Dataset": "runtime.dataset",
     "Evaluation": "injection.evaluate",
@@ -56,6 +63,7 @@ _MODULES = {
     "Sweep": "release.sweep",
     "Verdict": "release.gate",
     "convert": "conversion.pipeline",
+    "estimate_campaign": "injection.campaign",
     "evaluate": "injection.evaluate",
     "fleet": "release.fleet",
     "gate": "release.gate",
@@ -66,7 +74,9 @@ _MODULES = {
     "merge_faultmaps": "chip.generate",
     "plot_faultmap": "report.chip_plots",
     "quantize": "conversion.quantize",
+    "replay_fault": "injection.campaign",
     "retrain": "training.retrain",
+    "run_campaign": "injection.campaign",
     "run_demo": "demo.run",
     "sweep": "release.sweep",
     "write_report": "report.write",

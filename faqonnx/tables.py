@@ -26,7 +26,11 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             votes = Counter(separator for separator in _SEPARATORS for line in lines if separator in line)
             separator, count = (votes.most_common(1) or [(" ", 0)])[0]
             file.seek(0)
-            reader = csv.reader(file, delimiter=separator if 2 * count >= len(lines) or separator in lines[-1] else " ", skipinitialspace=True)
+            reader = csv.reader(
+                file,
+                delimiter=separator if 2 * count >= len(lines) or separator in lines[-1] else " ",
+                skipinitialspace=True,
+            )
             for row in reader:
                 cells = [cell.strip() for cell in row]
                 while cells and not cells[-1]:

@@ -3,12 +3,9 @@
 python models/digits.py
 """
 
-import io
-import warnings
-
 import numpy as np
-import onnx
 import torch
+from resnet import as_onnx
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -46,20 +43,9 @@ def main() -> None:
     test, training = np.split(np.random.default_rng(0).permutation(len(pictures)), [TEST_SAMPLES])
     for path, part in ((TEST_DATA, test), (TRAINING_DATA, training)):
         np.savez_compressed(path, input=pictures[part], labels=digits.target[part].astype(np.uint8))
-    model, exported = network(), io.BytesIO()
+    model = network()
     train(model, torch.from_numpy(pictures[training]), torch.from_numpy(digits.target[training]))
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model,
-            (torch.zeros(1, 1, 8, 8),),
-            exported,  # type: ignore[arg-type]
-            input_names=["input"],
-            output_names=["logits"],
-            dynamic_axes={"input": {0: "batch"}, "logits": {0: "batch"}},
-            opset_version=17,
-            dynamo=False,
-        )
-    faqonnx.quantize(onnx.load_from_string(exported.getvalue()), TRAINING_DATA, MODEL, force=True)
+    faqonnx.quantize(as_onnx(model, 1, 8, 8), TRAINING_DATA, MODEL, force=True)
     print(f"Test accuracy: {faqonnx.evaluate(MODEL, TEST_DATA).accuracy:.2%}")
 
 

@@ -153,5 +153,7 @@ def error(outputs, expected):
 def float_digits():
     """An untrained float network for the demo's data."""
     graph = Graph()
-    hidden = graph.Relu(graph.conv(graph.Relu(graph.conv(graph.input("n", 1, 8, 8, name="input"), 1, 8, name="first")), 8, 8))
+    hidden = graph.Relu(
+        graph.conv(graph.Relu(graph.conv(graph.input("n", 1, 8, 8, name="input"), 1, 8, name="first")), 8, 8)
+    )
     return graph.model(graph.Gemm(graph.Flatten(hidden), graph.floats(10, 512), graph.floats(10), transB=1), opset=17)

@@ -14,7 +14,11 @@ from faqonnx import convert, generate_faultmap
 from faqonnx.demo.run import MODEL, TEST_DATA, TRAINING_DATA
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if re.search(r"^faqonnx ", page.read_text(), re.M)]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if re.search(r"^faqonnx ", page.read_text(), re.M)
+]
 
 
 @pytest.fixture
@@ -40,7 +44,9 @@ def test_every_command_of_a_page_succeeds(cli, workplace, page):
         convert("model.onnx", "chip.npz", "model.chip.onnx")
     for name, content in re.findall(r"```toml\n# (\S+\.toml)\n(.*?)```", text, re.S):
         Path(name).write_text(content)
-    commands = re.findall(r"^(?: *- (?:run: )?)?faqonnx (.+)$", "\n".join(re.findall(r"```(?:sh|yaml)\n(.*?)```", text, re.S)), re.M)
+    commands = re.findall(
+        r"^(?: *- (?:run: )?)?faqonnx (.+)$", "\n".join(re.findall(r"```(?:sh|yaml)\n(.*?)```", text, re.S)), re.M
+    )
     assert commands
     for command in commands:
         result = cli(*shlex.split(command))

@@ -57,7 +57,9 @@ class BufferImage:
         places = (self.fills - first_fill) * size + self.addresses
         covered = (places >= 0) & (places < len(dump))
         if (~covered & (self.fills - first_fill == len(dump) // size) & bool(len(dump) % size)).any():
-            raise InputError(f"The dump ends at byte {len(dump)}, before layer {self.placement.weight.name} does. Give whole fills.")
+            raise InputError(
+                f"The dump ends at byte {len(dump)}, before layer {self.placement.weight.name} does. Give whole fills."
+            )
         masks = self.masks & ~(faultmap.stuck0 | faultmap.stuck1).take(self.addresses) if faultmap else self.masks
         found = dump.take(places, mode="clip")
         wrong = covered & ((found ^ self.values) & masks > 0)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from faqonnx.errors import InputError, listing
+from faqonnx.errors import InputError
 from faqonnx.tables import read_rows
 from faqonnx.weight import Array
 
@@ -57,7 +57,11 @@ class LogTable:
             path, [], {role: [] for role in roles}, {role: _RADICES[hint[1]] for role, hint in hints.items() if hint}
         )
         needed, columns = max(roles.values()) + 1, [(table.cells[role], place) for role, place in roles.items()]
-        memories = {place: top[0][1][place : place + 1] for place, name in enumerate(heading) if top and not fields and _MEMORY.fullmatch(name)}
+        memories = {
+            place: top[0][1][place : place + 1]
+            for place, name in enumerate(heading)
+            if top and not fields and _MEMORY.fullmatch(name)
+        }
         for line, cells in chain(top, rows):
             if cells == heading or _DECORATION.match(cells[0]):  # a heading comes again where logs were joined
                 continue
@@ -69,7 +73,9 @@ class LogTable:
                 raise InputError(f"{path} has over {MAX_ROWS:,} rows. Split the log, and merge the maps.")
             for place, seen in memories.items():
                 if seen != cells[place : place + 1]:
-                    raise InputError(f"{path}, line {line}: the {heading[place]} changes, and a map is of one memory. Split the log by it.")
+                    raise InputError(
+                        f"{path}, line {line}: the {heading[place]} changes, and a map is of one memory. Split the log by it."
+                    )
             table.lines.append(line)
             for column, place in columns:
                 column.append(cells[place])
@@ -148,7 +154,9 @@ class LogTable:
         return np.fromiter(map(values.__getitem__, self.cells[role]), np.uint64, len(self.lines))
 
 
-def _find_heading(path: Path, top: list[Row], fields: Sequence[str], has_pattern: bool) -> tuple[list[str], list[Row], dict[str, int]]:
+def _find_heading(
+    path: Path, top: list[Row], fields: Sequence[str], has_pattern: bool
+) -> tuple[list[str], list[Row], dict[str, int]]:
     """The heading, the rows after it, and the place of each column that is needed. Only a title is ever skipped."""
     if unknown := [name for name in fields if name != "-" and _role(name) is None]:
         raise InputError(f"--fields names the unknown column {unknown[0]}. The columns are {', '.join(_NAMES)}.")
@@ -162,7 +170,11 @@ def _find_heading(path: Path, top: list[Row], fields: Sequence[str], has_pattern
         )
     if place is None:  # the title ends at the first row with a number where the address should be
         first = next(iter(roles.values()))
-        starts = (at for at, (_, cells) in enumerate(top) if len(cells) > max(roles.values()) and re.search(r"\d|^[a-fA-F]+$", cells[first]))
+        starts = (
+            at
+            for at, (_, cells) in enumerate(top)
+            if len(cells) > max(roles.values()) and re.search(r"\d|^[a-fA-F]+$", cells[first])
+        )
         return [], top[next(starts, 0) :], roles
     rows = [row for row in top[place + 1 :] if not _DECORATION.match(row[1][0])]
     if rows and not fields and len(rows[0][1]) > len(heading):

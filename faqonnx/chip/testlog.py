@@ -90,7 +90,9 @@ def _stuck_words(table: LogTable, numbers: dict[str, Array], word_bits: int, pat
     word = (1 << word_bits) - 1
     for role, most in {"bit": word_bits - 1, "value": 1, "read": word, "expected": word, "mask": word}.items():
         if role in numbers and (large := np.flatnonzero(numbers[role] > most)).size:
-            remedy = "Give 0 or 1" if role == "value" else "Give the word's width with --word-bits, or check --data-radix"
+            remedy = (
+                "Give 0 or 1" if role == "value" else "Give the word's width with --word-bits, or check --data-radix"
+            )
             raise table.fail(large[0], f"the {role} {table.cells[role][large[0]]} is above {most}. {remedy}")
     if "bit" in numbers:
         return np.asarray(np.stack([1 - numbers["value"], numbers["value"]]) << numbers["bit"])

@@ -70,7 +70,9 @@ class Prior:
         scope, grids = self.network.scope, [layer.storage.grid for layer in self.network.layers]
         scales = {name for grid in grids for name in (grid.scale, grid.zero_point)}
         scales |= {name for node in scope.nodes if node.op_type.endswith("uantizeLinear") for name in node.input[1:]}
-        channels = self._channels.holding({name for name in scope.tensors if ("scales" if name in scales else "bias") in keep})
+        channels = self._channels.holding(
+            {name for name in scope.tensors if ("scales" if name in scales else "bias") in keep}
+        )
         layers = {layer: cells[layer.name] for layer in self.network.layers if layer.name in cells}
         return choose_order(channels, self._importances, layers, effort)
 

@@ -160,7 +160,11 @@ class Converter:
         prior = None
         if method != "nearest" and any(own.faulty for own in cells.values()):
             prior = self.observed if method == "calibrated" else self.probed
-        renumbering = prior.renumbering(cells, self.keep, effort=3 if method == "calibrated" else 1) if prior and self.reorder else None
+        renumbering = (
+            prior.renumbering(cells, self.keep, effort=3 if method == "calibrated" else 1)
+            if prior and self.reorder
+            else None
+        )
         reports = {weight.name: LayerConversion(weight.name, "protected", weight.size) for weight in network.weights}
         with network.model.saved_to(path) if path else nullcontext():
             if renumbering:

@@ -18,15 +18,15 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from faqonnx.errors import InputError, blame
 from faqonnx.files import PathLike
+from faqonnx.graph.cut import ancestors
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
 from faqonnx.graph.operators import OPERATORS
-from faqonnx.graph.cut import ancestors
 from faqonnx.graph.scope import Scope
-from faqonnx.runtime.metrics import Scores
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
 from faqonnx.runtime.dataset import Dataset, DataSource
+from faqonnx.runtime.metrics import Scores
 from faqonnx.runtime.session import CPU, Session
 from faqonnx.runtime.signature import Signature
 from faqonnx.weight import Array
@@ -81,7 +81,10 @@ def quantize(
             yield batch.inputs
 
     reader = feeds()
-    problem, remedy = f"onnxruntime cannot quantize {original.name}", "Check that it runs on this data, or try --per-tensor."
+    problem, remedy = (
+        f"onnxruntime cannot quantize {original.name}",
+        "Check that it runs on this data, or try --per-tensor.",
+    )
     with tempfile.TemporaryDirectory(prefix="faqonnx-") as folder, _quiet(), blame(problem, remedy, Exception):
         simple, quantized = _simplified(original, _OPSETS[bits], Path(folder)), Path(folder, "quantized.onnx")
         scope = Scope(Model.load(simple))
@@ -99,7 +102,9 @@ def quantize(
         result = Model.load(onnx.load(quantized))
     for tensor in result.proto.graph.initializer:
         if tensor.name.endswith("_scale") and not np.isfinite(result.read(tensor)).all():
-            raise InputError(f"{tensor.name.removesuffix('_scale')} takes infinite values, which have no codes. Export it with finite ones.")
+            raise InputError(
+                f"{tensor.name.removesuffix('_scale')} takes infinite values, which have no codes. Export it with finite ones."
+            )
     scores, sessions = Scores(dataset), (Session.exact(result), Session.exact(original))
     for batch in islice(dataset.batches(Signature.of(original)), 8):
         scores.add(replace(batch, labels=None), *(session.run(batch.inputs) for session in sessions))
@@ -132,10 +137,14 @@ def _weight_overrides(scope: Scope, bits: int, per_channel: bool) -> dict[str, A
         tensor = scope.tensor(node.input[1]) if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") else None
         if tensor is not None and len(tensor.dims) > 1:
             view = OPERATORS[node.op_type][0].views(node, tuple(tensor.dims))[0]
-            has_axis = per_channel and (view.kind != "transposed" or view.groups == 1)  # else none runs over the filters
+            has_axis = per_channel and (
+                view.kind != "transposed" or view.groups == 1
+            )  # else none runs over the filters
             if bits == 4 or has_axis != per_channel:
                 kind = QuantType.QInt4 if bits == 4 else QuantType.QInt8
-                overrides[tensor.name] = [{"quant_type": kind, "symmetric": True} | ({"axis": view.axis} if has_axis else {})]
+                overrides[tensor.name] = [
+                    {"quant_type": kind, "symmetric": True} | ({"axis": view.axis} if has_axis else {})
+                ]
     return overrides
 
 

@@ -61,7 +61,9 @@ def weigh(layers: Sequence[Layer], channels: Channels, variance: Callable[[Layer
     return importances
 
 
-def choose_order(channels: Channels, importances: dict[str, Importance], cells: dict[Layer, Cells], effort: int) -> Renumbering:
+def choose_order(
+    channels: Channels, importances: dict[str, Importance], cells: dict[Layer, Cells], effort: int
+) -> Renumbering:
     """`effort` multiplies the passes."""
     renumbering, random = Renumbering.identity(channels), np.random.default_rng(0)
     group_of = np.full(channels.count, len(channels.groups))

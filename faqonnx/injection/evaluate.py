@@ -1,30 +1,22 @@
 """A model's accuracy, on healthy hardware or on one faulty chip."""
 
-import glob
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import numpy as np
-
-from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping import Mapping
 from faqonnx.errors import InputError
 from faqonnx.files import PathLike
-from faqonnx.graph.layer import Layer
 from faqonnx.graph.model import Model, ModelSource
-from faqonnx.graph.network import Network, find_network
-from faqonnx.graph.provenance import Provenance
+from faqonnx.graph.network import find_network
+from faqonnx.injection.stuck import on_chip, recorded_chip
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
-from faqonnx.runtime.bench import Bench
+from faqonnx.runtime.bench import Bench, Runner
 from faqonnx.runtime.dataset import Dataset, DataSource
-from faqonnx.runtime.exact import Change
 from faqonnx.runtime.metrics import Interval, wilson_interval
-from faqonnx.runtime.recorded import recorded_hardware
 from faqonnx.runtime.session import CPU, Session, find_provider
-from faqonnx.weight import Array
 
 
 @dataclass(frozen=True)
@@ -57,6 +49,8 @@ def evaluate(
     data: DataSource,
     *,
     faultmap: FaultMap | PathLike | None = None,
+    feature_faults: str | dict[str, Any] | None = None,
+    seed: int = 0,
     reference: ModelSource | None = None,
     mapping: Mapping | PathLike | None = None,
     protect: str | Sequence[str] | None = None,
@@ -68,7 +62,7 @@ def evaluate(
 ) -> Evaluation:
     """Run a model, with the weights that the chip would read if `faultmap` is given. `reference` runs without faults.
 
-    `mapping` and `protect` default to what a converted model records.
+    `feature_faults` is one fault, in the keys of a campaign. `mapping` and `protect` default to what a converted model records.
     """
     provider, dataset, network = (
         find_provider(provider),
@@ -76,16 +70,26 @@ def evaluate(
         find_network(Model.load(model)),
     )
     hardware: dict[str, Any] = {"float_layers": network.float_layers}
+    chip = None
     if faultmap is not None:
         chip, notes = recorded_chip(network.model, faultmap, mapping, protect)
         placed = chip.place(network.weights) if network.layers else {}
         protected = [layer.name for layer in network.layers if layer.name not in placed]
         hardware |= {"chip": chip.faultmap.name, "mapping": chip.mapping.name, "protected": protected, "notes": notes}
-        session = on_chip(network, chip, provider)
     elif mapping is not None or protect:
         raise InputError("--mapping and --protect describe a faulty chip, but none is given. Add --faultmap.")
+    session: Runner
+    if feature_faults is None:
+        session = on_chip(network, chip, provider) if chip else Session.exact(network.model, provider=provider)
+    elif provider != CPU:
+        raise InputError("--feature-faults runs on the CPU. Leave out --provider.")
     else:
-        session = Session.exact(network.model, provider=provider)
+        from faqonnx.injection.configured import FaultyRun  # pydantic is slow to import
+
+        session = FaultyRun(network.model, chip, feature_faults, seed, dataset)
+        flips = session.faults[0].flips
+        hit = f"Bit {session.faults[0].bit} is flipped in {sum(int(each.mask().sum()) for each in flips):,} values of {len(flips)} feature maps."
+        hardware["notes"] = [*hardware.get("notes", []), hit if flips else "One bit of one weight is faulty."]
     original = None if reference is None else Session.exact(Model.load(reference), provider=provider)
     bench = Bench(dataset, original, batch_size=batch_size)
     scores = bench.score(session, progress)
@@ -99,34 +103,3 @@ def evaluate(
     return Evaluation(
         scores.samples, top1, intervals[0], top5, intervals[1], *likeness, scores.nan_samples, provider, **hardware
     )
-
-
-def on_chip(network: Network, chip: Chip, provider: str = CPU) -> Session:
-    return Session.exact(network.model, read_back(network, chip), provider=provider)
-
-
-def read_back(network: Network, chip: Chip) -> Change:
-    """Gives each layer the codes that the chip reads for it."""
-    network.require_weights()
-    placed = chip.place(network.weights)
-
-    def change(layer: Layer) -> Array | None:
-        if layer.name not in placed:
-            return None
-        codes = layer.codes()
-        placed[layer.name].require_fit(codes)
-        read = placed[layer.name].cells(chip.faultmap).read_back(codes)
-        return None if np.array_equal(read, codes) else read
-
-    return change
-
-
-def recorded_chip(
-    model: Model, faultmap: FaultMap | PathLike, mapping: Mapping | PathLike | None, protect: str | Sequence[str] | None
-) -> tuple[Chip, list[str]]:
-    """The chip, with the hardware that the model records wherever none is given, and notes that say so."""
-    layout, patterns, notes = recorded_hardware(model, mapping, protect)
-    chip, record = Chip.load(faultmap, layout, patterns), Provenance.read(model)
-    if record and record.faultmap_sha256 != chip.faultmap.digest:
-        notes.append(f"The model was converted for another fault map, that of {record.chip}.")
-    return chip, notes

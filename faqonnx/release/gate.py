@@ -83,7 +83,7 @@ def gate(
     if data is None:
         return Verdict(checks, layers, protected, network, chip)
 
-    from faqonnx.injection.evaluate import on_chip
+    from faqonnx.injection.stuck import on_chip
     from faqonnx.runtime.bench import Bench
     from faqonnx.runtime.dataset import Dataset
     from faqonnx.runtime.session import Session

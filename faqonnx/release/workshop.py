@@ -9,7 +9,7 @@ from faqonnx.conversion.holdout import Holdout
 from faqonnx.conversion.pipeline import Converter, Method
 from faqonnx.graph.model import Model
 from faqonnx.graph.network import find_network
-from faqonnx.injection.evaluate import on_chip
+from faqonnx.injection.stuck import on_chip
 from faqonnx.runtime.bench import Bench
 from faqonnx.runtime.dataset import Dataset
 from faqonnx.runtime.fingerprints import refuse_fitted

@@ -7,21 +7,27 @@ from matplotlib.figure import Figure
 from faqonnx.conversion.result import Conversion
 from faqonnx.errors import InputError
 from faqonnx.files import PathLike, check_output, written_whole
+from faqonnx.injection.statistics import Campaign, Campaigns
 from faqonnx.release.fleet import Fleet
 from faqonnx.release.gate import Verdict
 from faqonnx.release.sweep import Sweep
 from faqonnx.report import describe
+from faqonnx.report.campaigns import campaign_figures, campaign_rows, describe_campaigns
 from faqonnx.report.chip_plots import faultmap_figure
 from faqonnx.report.document import Document
 from faqonnx.report.figure import FORMATS, save_plot
 from faqonnx.report.page import page
 from faqonnx.report.release_plots import by_layer_figure, chips_figure, sweep_figure, yield_figure
 from faqonnx.results import Result
+from faqonnx.tables import write_csv
 
 
 def write_report(result: Result, path: PathLike) -> None:
     """A page, for a name that ends in .html. For .png or .svg, the first plot, and the others as NAME-PLOT beside it."""
-    path = Path(path)
+    path, result = Path(path), Campaigns([result]) if isinstance(result, Campaign) else result
+    if isinstance(result, Campaigns) and path.suffix.lower() == ".csv":
+        write_csv(path, *campaign_rows(result.campaigns))
+        return
     if path.suffix.lower() not in (".html", ".htm", *FORMATS):
         raise InputError(f"Cannot tell what kind of report {path} is to be. End its name in .html, .png or .svg.")
     check_output(path, force=True)  # an earlier report is replaced; the suffix keeps models and maps safe
@@ -55,6 +61,8 @@ def _content(result: Result) -> tuple[Document, dict[str, Figure]]:
                 "layers": damage,
                 "faultmap": faultmap_figure(result.chip.faultmap),
             }
+        case Campaigns(campaigns=campaigns):
+            return describe_campaigns(campaigns), campaign_figures(campaigns)
         case Sweep():
             return describe.describe_sweep(result), {"sweep": sweep_figure(result)}
         case Fleet():

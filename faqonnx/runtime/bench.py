@@ -2,15 +2,27 @@
 
 import hashlib
 from collections.abc import Iterator
+from typing import Protocol
 
+from faqonnx.graph.provenance import Provenance
 from faqonnx.progress import Progress, silent
 from faqonnx.runtime.dataset import Batch, Dataset, prefetched
 from faqonnx.runtime.fingerprints import fingerprints, refuse_fitted
 from faqonnx.runtime.metrics import Scores
 from faqonnx.runtime.session import Session
+from faqonnx.runtime.signature import Signature
 from faqonnx.weight import Array
 
 _KEPT_BYTES = 1 << 28  # of the reference's outputs; beyond that it runs again
+
+
+class Runner(Protocol):
+    """A session, or something that runs like one."""
+
+    signature: Signature
+    provenance: Provenance | None
+
+    def run(self, inputs: dict[str, Array], /) -> list[Array]: ...
 
 
 class Bench:
@@ -32,7 +44,7 @@ class Bench:
         return bench
 
     def score(
-        self, session: Session, progress: Progress = silent, *, digest: bool = False, most_wrong: int | None = None
+        self, session: Runner, progress: Progress = silent, *, digest: bool = False, most_wrong: int | None = None
     ) -> Scores:
         """Stops early, with fewer samples than the data has, once more than `most_wrong` of them were wrong."""
         scores, expected, hashed = Scores(self.dataset), Scores(self.dataset), hashlib.sha256()
@@ -53,7 +65,7 @@ class Bench:
         self.digest = hashed.hexdigest() if digest else self.digest
         return scores
 
-    def _batches(self, session: Session) -> Iterator[Batch]:
+    def _batches(self, session: Runner) -> Iterator[Batch]:
         signature = session.signature.shared_with(self.reference.signature) if self.reference else session.signature
         fitted = session.provenance.data_samples if session.provenance else ""
         return refuse_fitted(self.dataset.batches(signature, self._batch_size), set(fitted.split()), self.dataset.name)

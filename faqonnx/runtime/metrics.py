@@ -159,7 +159,7 @@ def z_score(confidence: float) -> float:
     return NormalDist().inv_cdf(0.5 + confidence / 2)
 
 
-def wilson_interval(share: float, count: int, confidence: float = 0.95) -> Interval:
+def wilson_interval(share: float, count: float, confidence: float = 0.95) -> Interval:
     z = z_score(confidence)
     centre, spread = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
     return max((centre - spread) / (1 + z * z / count), 0.0), min((centre + spread) / (1 + z * z / count), 1.0)

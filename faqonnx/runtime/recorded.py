@@ -18,9 +18,13 @@ def recorded_hardware(
     record, notes = Provenance.read(model), []
     if record and mapping is None:
         mapping = Mapping.load("tpu")
-        mapping = mapping if record.mapping_keys == mapping.keys else Mapping.from_keys(record.mapping, record.mapping_keys)
+        mapping = (
+            mapping if record.mapping_keys == mapping.keys else Mapping.from_keys(record.mapping, record.mapping_keys)
+        )
         if mapping.address_files:
-            raise InputError(f"{model.name} was converted with explicit addresses, which it does not hold. Pass --mapping.")
+            raise InputError(
+                f"{model.name} was converted with explicit addresses, which it does not hold. Pass --mapping."
+            )
         notes.append(f"The mapping {record.mapping} is the one recorded in the model.")
     if record and protect is None and record.protected:
         protect = [glob.escape(name) for name in record.protected]

@@ -115,7 +115,9 @@ def train(
                 optimizer.step()
                 steps += 1
         if not steps:
-            raise InputError("Every gradient is NaN or infinite, so nothing can be learned. Look for such values in the model.")
+            raise InputError(
+                "Every gradient is NaN or infinite, so nothing can be learned. Look for such values in the model."
+            )
         module.eval()
         history.append(judge())
         if history[-1] < min(history[:-1]):

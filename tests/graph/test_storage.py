@@ -12,7 +12,7 @@ from faqonnx import FaultMap, InputError, Model, convert, evaluate, generate_fau
 from faqonnx.chip.chip import Chip
 from faqonnx.conversion.probes import probes
 from faqonnx.graph.network import find_network
-from faqonnx.injection.evaluate import read_back
+from faqonnx.injection.stuck import read_back
 from faqonnx.runtime.session import Session
 
 CHIP = generate_faultmap(0.1, 0, rows=20, columns=6)

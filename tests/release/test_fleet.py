@@ -27,7 +27,10 @@ def chips(cli):
 def test_each_chip_gets_the_cheapest_method_that_passes_the_gate(cli, chips):
     result = cli(*ARGUMENTS, "--workers", 2, "--json", "--report", "lot.html")
     assert result.code == 0
-    assert [(chip["method"], chip["passed"]) for chip in result.json["chips"]] == [("nearest", True)] * 2 + [("balanced", True), ("balanced", False)]
+    assert [(chip["method"], chip["passed"]) for chip in result.json["chips"]] == [("nearest", True)] * 2 + [
+        ("balanced", True),
+        ("balanced", False),
+    ]
     assert result.json["yields"] == {"unconverted": 0.25, "nearest": 0.5, "faqonnx": 0.75}
     assert sorted(path.stem for path in Path("lot").glob("*.onnx")) == ["a", "b", "c"]
     judged = {"reference": MODEL, "data": TEST_DATA, "max_drop": 2}
@@ -78,7 +81,9 @@ def test_calibration_rescues_what_the_other_methods_cannot(tmp_path):
 def test_after_a_kill_a_rerun_ends_with_the_same_results(cli, chips):
     for seed in range(12):
         generate_faultmap(0.18, 10 + seed).save(f"chips/e{seed}.npz")
-    process = subprocess.Popen([sys.executable, "-m", "faqonnx_cli", *map(str, ARGUMENTS), "--workers", "2"], stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "faqonnx_cli", *map(str, ARGUMENTS), "--workers", "2"], stderr=subprocess.DEVNULL
+    )
     while process.poll() is None and not Path("lot/b.onnx").exists():
         time.sleep(0.01)
     process.kill()
@@ -103,7 +108,10 @@ def test_a_dask_cluster_gives_the_same_results_though_a_worker_is_killed(chips, 
 def test_external_data_and_address_files_travel_to_workers(tmp_path):
     onnx.save(onnx.load(MODEL), tmp_path / "m.onnx", save_as_external_data=True, location="m.bin")
     np.savez(tmp_path / "where.npz", a=np.arange(4))
-    originals = Model.load(tmp_path / "m.onnx"), Mapping.from_keys("own", {"addresses": "where.npz"}, tmp_path / "own.toml")
+    originals = (
+        Model.load(tmp_path / "m.onnx"),
+        Mapping.from_keys("own", {"addresses": "where.npz"}, tmp_path / "own.toml"),
+    )
     parcel, digests = pickle.dumps(originals), (originals[0].digest(), originals[1].digest)
     for name in ("m.bin", "where.npz"):
         (tmp_path / name).unlink()

@@ -119,14 +119,26 @@ def test_limits_may_live_in_a_file_and_options_win(cli, files):
 def test_names_stay_text_in_every_output(cli, monkeypatch):
     name = "<script>|[x](y)$a^$\x1b[2J\n"
     graph = Graph()
-    onnx.save(graph.model(graph.MatMul(graph.MatMul(graph.input("n", 4), graph.dequantized(4, 4), name=name), graph.dequantized(4, 4))), "m.onnx")
+    onnx.save(
+        graph.model(
+            graph.MatMul(graph.MatMul(graph.input("n", 4), graph.dequantized(4, 4), name=name), graph.dequantized(4, 4))
+        ),
+        "m.onnx",
+    )
     FaultMap(CHIP.stuck0, CHIP.stuck1, name).save("chip.npz")
     Path("summary").write_text("before\n")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary")
-    outputs = [cli("convert", "m.onnx", "--faultmap", "chip.npz", "-o", "c.onnx", "--report", "c.html", "--report", "c.svg").out]
+    outputs = [
+        cli(
+            "convert", "m.onnx", "--faultmap", "chip.npz", "-o", "c.onnx", "--report", "c.html", "--report", "c.svg"
+        ).out
+    ]
     outputs.append(cli("gate", "c.onnx", "--faultmap", "chip.npz", "--junit", "g.xml", "--report", "g.html").out)
     assert all("<script>" in text and "\x1b" not in text for text in outputs)
-    assert all("&lt;script&gt;" in Path(page).read_text() and "<script" not in Path(page).read_text() for page in ("c.html", "g.html"))
+    assert all(
+        "&lt;script&gt;" in Path(page).read_text() and "<script" not in Path(page).read_text()
+        for page in ("c.html", "g.html")
+    )
     assert "<script>" in ElementTree.parse("g.xml").findall(".//system-out")[1].text
     assert Path("summary").read_text().startswith("before\n###")
     assert r"\<script\>\|\[x\]" in Path("summary").read_text()

@@ -1,0 +1,91 @@
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+
+import faqonnx
+from faqonnx.report.campaigns import describe_campaigns
+
+from . import options
+from .output import present, progress_bar, summary
+
+
+@click.group()
+def campaign() -> None:
+    """Inject many faults, one at a time, and count what they do."""
+
+
+@campaign.command()
+@click.argument("config", type=options.FILE)
+@click.option("-o", "--output", type=options.FILE, help="The folder for the results. A rerun carries on in it.")
+@click.option("--dry-run", is_flag=True, help="Only count the faults and estimate the time.")
+@options.workers
+@options.reports
+@options.as_json
+def run(config: Path, output: Path | None, dry_run: bool, reports: list[Path], as_json: bool, **settings: Any) -> None:
+    """Run the campaign that a TOML file describes."""
+    if dry_run:
+        estimate = faqonnx.estimate_campaign(config, workers=settings["workers"])
+        time = f"about {timedelta(seconds=round(estimate.seconds) + 1)} on this machine"
+        _print(
+            estimate.to_json(),
+            [("Faults", f"{estimate.faults:,}"), ("Samples", f"{estimate.samples:,}"), ("Time", time)],
+            as_json,
+        )
+        return
+    if output is None:
+        raise click.UsageError("Give a folder for the results with -o, or use --dry-run.")
+    with progress_bar() as progress:
+        result = faqonnx.run_campaign(config, output, progress=progress, **settings)
+    present(result, lambda result: describe_campaigns([result]), as_json, reports)
+
+
+@campaign.command()
+@click.argument("folders", nargs=-1, required=True, type=options.FILE)
+@click.option(
+    "--csv",
+    type=options.FILE,
+    metavar="FILE.csv",
+    help="Write a row for each fault.  [default: faults.csv in a lone folder]",
+)
+@options.reports
+@options.as_json
+def report(folders: tuple[Path, ...], csv: Path | None, reports: list[Path], as_json: bool) -> None:
+    """Show campaigns side by side. For one, also write report.html and faults.csv into its folder."""
+    result = faqonnx.Campaigns([faqonnx.Campaign.load(folder) for folder in folders])
+    if csv and csv.suffix.lower() != ".csv":
+        raise click.BadParameter(f"{csv} does not end in .csv.", param_hint="--csv")
+    paths = [*reports, *([csv] if csv else [])] or (
+        [folders[0] / "report.html", folders[0] / "faults.csv"] if len(folders) == 1 else []
+    )
+    present(
+        result,
+        lambda result: describe_campaigns(result.campaigns, ["bit", "ber", "ner", "rate", "layer"]),
+        as_json,
+        paths,
+    )
+    if paths and not as_json:
+        summary([("Written to", ", ".join(map(str, paths)))])
+
+
+@campaign.command()
+@click.argument("folder", type=options.FILE)
+@click.argument("fault", type=int)
+@click.option("--config", type=options.FILE, help="The campaign's file, if the model or the data has moved.")
+@options.as_json
+def replay(folder: Path, fault: int, config: Path | None, as_json: bool) -> None:
+    """Run one recorded fault alone, by its id."""
+    result = faqonnx.replay_fault(folder, fault, config)
+    figures = result.figures()
+    shown = figures["fault"] | {
+        key: figures[key] for key in ("masked", "sdc_safe", "sdc_critical", "nan", "as_recorded")
+    }
+    _print(result.to_json(), [(key, str(value)) for key, value in shown.items() if value not in (None, {})], as_json)
+
+
+def _print(json: str, facts: list[tuple[str, str]], as_json: bool) -> None:
+    if as_json:
+        click.echo(json)
+    else:
+        summary(facts)

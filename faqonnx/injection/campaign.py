@@ -1,0 +1,235 @@
+"""Running a campaign: every fault against every sample, a shard of samples at a time."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from faqonnx.chip.chip import Chip
+from faqonnx.errors import InputError
+from faqonnx.files import PathLike, make_folder
+from faqonnx.graph.model import Model
+from faqonnx.graph.provenance import Provenance
+from faqonnx.injection.config import Config
+from faqonnx.injection.engine import Engine, Golden
+from faqonnx.injection.faults import Fault
+from faqonnx.injection.outcomes import CRITICAL, MASKED, NAN, SAFE, Outcomes
+from faqonnx.injection.plan import draw_faults
+from faqonnx.injection.statistics import Campaign
+from faqonnx.injection.store import Store
+from faqonnx.injection.stuck import recorded_chip
+from faqonnx.machine import cores
+from faqonnx.progress import Progress, silent
+from faqonnx.results import Result
+from faqonnx.runtime.dataset import Batch, Dataset
+from faqonnx.runtime.fingerprints import fingerprints, refuse_fitted
+from faqonnx.runtime.metrics import Scores
+from faqonnx.runtime.workers import Workers
+
+ConfigSource = PathLike | dict[str, Any]
+_SHARD_BYTES = 1 << 28  # of fault-free activations that a worker keeps
+_MAX_SHARD = 512  # samples
+_FAULTS_PER_JOB = {"weight": 128, "feature": 16, "tile": 4}
+_Job = tuple[int, list[Batch], list[tuple[int, Fault]]]  # a shard's first sample, its batches, and numbered faults
+
+
+@dataclass(frozen=True)
+class Estimate(Result):
+    faults: int
+    samples: int
+    seconds: float
+
+    def figures(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Replay(Result):
+    fault: Fault
+    outcomes: Outcomes
+    as_recorded: bool | None  # None if the campaign has not finished this fault
+
+    def figures(self) -> dict[str, Any]:
+        counts = np.bincount(self.outcomes.codes, minlength=4).tolist()
+        flips = {each.tensor: int(each.mask().sum()) for each in self.fault.flips}
+        tally = {
+            "masked": counts[MASKED],
+            "sdc_safe": counts[SAFE],
+            "sdc_critical": counts[CRITICAL] + counts[NAN],
+            "nan": counts[NAN],
+        }
+        arrays = {"outcomes": self.outcomes.codes.tolist(), "predictions": self.outcomes.predictions.tolist()}
+        return {"fault": asdict(self.fault) | {"flips": flips}, "as_recorded": self.as_recorded} | tally | arrays
+
+
+def run_campaign(
+    config: ConfigSource,
+    folder: PathLike,
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+) -> Campaign:
+    """`config` is a TOML file, or its keys. A campaign that was stopped carries on where it was."""
+    pool, setup = Workers(workers, scheduler), _Setup(Config.load(config if isinstance(config, dict) else Path(config)))
+    faults = setup.draw()
+    make_folder(Path(folder))
+    with Store.open(Path(folder), create=True) as store:
+        if not store.settings:
+            store.begin(setup.describe(len(faults), progress), faults)
+        else:
+            setup.require_same(store.settings, folder)
+        del faults  # from here on the recorded ones count, whatever another numpy would draw
+        settings, done = store.settings, store.pairs_done()
+
+        def jobs() -> Iterator[_Job]:
+            for first, batches in setup.shards(settings["shard"]):
+                for kind, alike in groupby(
+                    ((number, store.fault(number)) for number in store.waiting(first)), lambda pair: pair[1].kind
+                ):
+                    while some := list(islice(alike, _FAULTS_PER_JOB[kind])):
+                        yield first, batches, some
+
+        for first, results in pool.run(_Bench.work, setup.bench, jobs()):
+            store.add(first, results)
+            done += sum(len(outcomes.codes) for _, outcomes in results)
+            progress("Injecting", done, settings["faults"] * settings["samples"])
+    return Campaign.load(folder)
+
+
+def estimate_campaign(config: ConfigSource, *, workers: int | None = None) -> Estimate:
+    """Checks the config, and times a few of its faults on one batch."""
+    setup = _Setup(Config.load(config if isinstance(config, dict) else Path(config)))
+    faults, engine, seconds = setup.draw(), setup.bench.engine, 0.0
+    golden = engine.golden(setup.example)
+    for _, alike in groupby(faults, lambda fault: fault.group):
+        group = list(alike)
+        timed = [group[place] for place in np.unique(np.linspace(0, len(group) - 1, 12).astype(int))]
+        for fault in timed:
+            runs = engine.run([fault, fault], golden)
+            next(runs)  # builds the sessions
+            start = time.perf_counter()
+            next(runs)
+            seconds += (time.perf_counter() - start) * len(group) / len(timed)
+    samples = sum(batch.samples for batch in setup.batches())
+    return Estimate(
+        len(faults), samples, seconds * samples / setup.example.samples * max(cores() / (workers or cores()), 1)
+    )
+
+
+def replay_fault(folder: PathLike, fault: int, config: ConfigSource | None = None) -> Replay:
+    """Run one recorded fault alone. `config` is needed only if the model or data has moved."""
+    with Store.open(Path(folder)) as store:
+        settings, recorded, wanted = store.settings, store.outcomes(fault), store.fault(fault)
+    setup = _Setup(
+        Config.load(settings["config"] if config is None else config if isinstance(config, dict) else Path(config))
+    )
+    setup.require_same(settings, folder)
+    outcomes = Outcomes.joined(
+        [setup.bench.work((*shard, [(fault, wanted)]))[1][0][1] for shard in setup.shards(settings["shard"])]
+    )
+    whole = recorded is not None and len(recorded.codes) == len(outcomes.codes)
+    return Replay(wanted, outcomes, np.array_equal(recorded.codes, outcomes.codes) if recorded and whole else None)
+
+
+@dataclass
+class _Bench:
+    """What a worker keeps between jobs."""
+
+    model: Model
+    chip: Chip | None
+    tolerance: float
+    _shard: tuple[int, list[Golden]] | None = None
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.model, self.chip, self.tolerance)
+
+    def work(self, job: _Job) -> tuple[int, list[tuple[int, Outcomes]]]:
+        first, batches, numbered = job
+        if self._shard is None or self._shard[0] != first:
+            self._shard = None  # frees the last one first
+            self._shard = first, [self.engine.golden(batch) for batch in batches]
+        numbered = sorted(numbered, key=lambda pair: self.engine.place(pair[1]))
+        faults, output = [fault for _, fault in numbered], self.engine.outputs[0]
+        by_batch = [[Outcomes.of(*run, output) for run in self.engine.run(faults, golden)] for golden in self._shard[1]]
+        return first, [
+            (number, Outcomes.joined(parts)) for (number, _), *parts in zip(numbered, *by_batch, strict=True)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Bench, (self.model, self.chip, self.tolerance)
+
+
+class _Setup:
+    def __init__(self, config: Config) -> None:
+        self.config, model = config, Model.load(config.model)
+        if config.faultmap is None and (config.mapping or config.protect):
+            raise InputError("The keys mapping and protect describe a faulty chip, but none is given. Add faultmap.")
+        chip = recorded_chip(model, config.faultmap, config.mapping, config.protect)[0] if config.faultmap else None
+        self.bench, self.dataset = (
+            _Bench(model, chip, config.tolerance),
+            Dataset.load(config.data, config.preprocess, config.classes),
+        )
+        self.example = next(self.batches())
+
+    def batches(self) -> Iterator[Batch]:
+        record, left = Provenance.read(self.bench.model), self.config.samples
+        stream = self.dataset.batches(self.bench.engine.signature, self.config.batch_size)
+        for batch in refuse_fitted(stream, set(record.data_samples.split() if record else ()), self.dataset.name):
+            if left is not None and batch.samples >= left:
+                labels = None if batch.labels is None else batch.labels[:left]
+                yield replace(batch, labels=labels, samples=left, padding=batch.padding + batch.samples - left)
+                return
+            left = left and left - batch.samples
+            yield batch
+
+    def shards(self, batches_each: int) -> Iterator[tuple[int, list[Batch]]]:
+        first, stream = 0, self.batches()
+        while batches := list(islice(stream, batches_each)):
+            yield first, batches
+            first += sum(batch.samples for batch in batches)
+
+    def draw(self) -> list[Fault]:
+        return draw_faults(self.bench.engine, self.example, self.config.groups(), self.config.seed)
+
+    def describe(self, faults: int, progress: Progress) -> dict[str, Any]:
+        engine, scores, size = self.bench.engine, Scores(self.dataset), 1
+        for batch in self.batches():
+            progress("Running without faults", scores.samples, self.config.samples or self.dataset.source.samples)
+            golden = engine.golden(batch)
+            scores.add(golden.batch, [golden.values[name] for name in engine.outputs])
+            size = max(size, sum(array.nbytes for array in golden.values.values()))
+        shard = max(min(_SHARD_BYTES // size, _MAX_SHARD // self.example.samples), 1)
+        figures = {"faults": faults, "samples": scores.samples, "accuracy": scores.accuracy, "shard": shard}
+        chip = self.bench.chip.faultmap.name if self.bench.chip else None
+        return figures | {"chip": chip, "config": self.config.model_dump(exclude_none=True), "digests": self._digests()}
+
+    def require_same(self, settings: dict[str, Any], folder: PathLike) -> None:
+        if changed := [name for name, digest in self._digests().items() if settings["digests"][name] != digest]:
+            raise InputError(
+                f"The campaign in {folder} was run with another {' and '.join(changed)}, and results are never mixed."
+                " Restore that, or choose another folder."
+            )
+
+    def _digests(self) -> dict[str, str]:
+        """Of contents, so files may move."""
+        data, chip = hashlib.sha256(), self.bench.chip
+        for batch in self.batches():
+            data.update(repr((fingerprints(batch), None if batch.labels is None else batch.labels.tolist())).encode())
+        keys = (
+            self.config.model_dump(include={"seed", "batch_size", "tolerance"}),
+            [group.model_dump(exclude_none=True) for group in self.config.groups()],
+        )
+        return {
+            "model": self.bench.model.digest(),
+            "data": data.hexdigest(),
+            "chip": repr((chip.faultmap.digest, chip.mapping.digest, chip.protect)) if chip else "",
+            "config": hashlib.sha256(repr(keys).encode()).hexdigest(),
+        }

@@ -1,0 +1,39 @@
+"""A model that runs under one fault configuration, for `evaluate`."""
+
+from typing import Any
+
+from faqonnx.chip.chip import Chip
+from faqonnx.errors import InputError
+from faqonnx.graph.model import Model
+from faqonnx.graph.provenance import Provenance
+from faqonnx.injection.config import faults_from
+from faqonnx.injection.engine import Engine
+from faqonnx.injection.plan import draw_faults
+from faqonnx.runtime.dataset import Batch, Dataset
+from faqonnx.weight import Array
+
+
+class FaultyRun:
+    def __init__(
+        self, model: Model, chip: Chip | None, faults: str | dict[str, Any], seed: int, dataset: Dataset
+    ) -> None:
+        group, self._engine = faults_from(faults, "--feature-faults: "), Engine(model, chip)
+        self.signature, self.provenance = self._engine.signature, Provenance.read(model)
+        self.faults = draw_faults(self._engine, next(dataset.batches(self.signature)), [group], abs(seed))
+        if len(self.faults) != 1:
+            raise InputError(
+                f"--feature-faults describes {len(self.faults):,} faults, and evaluate runs one."
+                " Give one value each for bits and the rates, or run a campaign."
+            )
+
+    def run(self, inputs: dict[str, Array]) -> list[Array]:
+        lengths = {len(array) if array.ndim else 1 for array in inputs.values()}
+        count = lengths.pop() if len(lengths) == 1 else 1
+        golden, effect = next(self._engine.run(self.faults, self._engine.golden(Batch(inputs, None, count))))
+        outputs = [golden.values[name].copy() for name in self._engine.outputs]
+        for output, faulty in zip(outputs, effect.outputs, strict=False):
+            if len(effect.rows):
+                output[effect.rows if faulty.ndim == output.ndim else ...] = (
+                    faulty if faulty.ndim == output.ndim else faulty[0]
+                )
+        return [output[:count] if golden.batch.padding else output for output in outputs]
