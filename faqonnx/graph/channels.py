@@ -8,31 +8,21 @@ an operator with no rule here, a subgraph, or the model's inputs or outputs is p
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from onnx import NodeProto
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from faqonnx.graph.layer import Layer
+from faqonnx.graph.ledger import Ledger, Pinned
 from faqonnx.graph.network import Network
+from faqonnx.graph.operands import ELEMENTWISE, QUANTIZERS, RESHAPES, Operands
 from faqonnx.graph.scope import attribute, input_name, operator
-from faqonnx.graph.shapes import infer_shapes
 from faqonnx.graph.storage import slices
 from faqonnx.weight import Array
 
-_ELEMENTWISE = {
-    "Identity", "Cast", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Sigmoid", "HardSigmoid", "HardSwish",
-    "Swish", "Mish", "Tanh", "Softplus", "Softsign", "Gelu", "FastGelu", "QuickGelu", "BiasGelu", "Erf", "Exp", "Log",
-    "Sqrt", "Abs", "Neg", "Reciprocal", "Round", "Floor", "Ceil", "Clip", "Add", "Sub", "Mul", "Div", "Pow", "Min",
-    "Max", "Sum", "QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu",
-}  # fmt: skip
-_QUANTIZERS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 _POOLS = {"MaxPool", "AveragePool", "LpPool", "QLinearAveragePool"}
 _GLOBAL_POOLS = {"GlobalAveragePool", "GlobalMaxPool", "QLinearGlobalAveragePool"}
 _NORMS = {"BatchNormalization", "InstanceNormalization"}
-_RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "QLinearConv", "ConvInteger"}
 _PRODUCTS = {
     "MatMul",
@@ -43,7 +33,6 @@ _PRODUCTS = {
     "MatMulIntegerToFloat",
     "DynamicQuantizeMatMul",
 }
-_MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -74,16 +63,12 @@ class _Lanes:
     flat: bool = False  # the axes after the channels' were merged into it
 
 
-class _Pinned(Exception):
-    """This node does not commute with a renumbering."""
-
-
 def find_channels(network: Network) -> Channels:
     flow = _Flow(network)
     for node in network.scope.ordered:
         try:
             flow.follow(node)
-        except (_Pinned, TypeError, ValueError):  # the last two: an argument that is not constant
+        except (Pinned, TypeError, ValueError):  # the last two: an argument that is not constant
             flow.pin_inputs(node)
     return flow.finish()
 
@@ -94,107 +79,84 @@ class _Flow:
         self.layers: dict[int, list[Layer]] = defaultdict(list)
         for layer in network.layers:
             self.layers[id(layer.node)].append(layer)
-        self.count = 1  # number 0 stands for every pinned channel
-        self.ties: list[tuple[Array, Array]] = []
-        self.places: list[Array] = []  # sets of channels that others cannot join
         self.lanes: dict[str, _Lanes] = {}
-        self.uniform: set[str] = set()  # activations that are the same for every channel
+        self.ledger = Ledger()
+        self.operands = Operands(self.scope, self.ledger, self.lanes)
         self.filters: dict[Layer, Array] = {}
         self.inputs: dict[Layer, Array] = {}
-        self.constants: dict[str, tuple[int, Array]] = {}
-        self.carried: dict[str, tuple[Array, set[int]]] = {}  # per-channel operands, and the nodes known to use them
-
-    @cached_property
-    def shapes(self) -> dict[str, tuple[int | None, ...]]:
-        return infer_shapes(self.scope.model)
 
     def follow(self, node: NodeProto) -> None:
         kind, layers = operator(node), self.layers.get(id(node), [])
         tracked = [self.lanes[name] for name in self.scope.needs(node) if name in self.lanes]
         if kind == "DynamicQuantizeLinear":
-            self.uniform.update(node.output[1:])
+            self.operands.uniform.update(node.output[1:])
         elif sum(map(bool, node.output)) > 1:
-            raise _Pinned
+            raise Pinned
         if len(layers) == 1:
             result = self._layer(node, layers[0])
-        elif kind in _ELEMENTWISE and not tracked and all(self._is_uniform(name) for name in node.input):
-            self.uniform.add(node.output[0])
+        elif kind in ELEMENTWISE and not tracked and all(self.operands.is_uniform(name) for name in node.input):
+            self.operands.uniform.add(node.output[0])
             return
         elif not tracked or kind in ("Shape", "Size"):
             return
-        elif kind in _ELEMENTWISE:
+        elif kind in ELEMENTWISE:
             result = self._elementwise(node, tracked)
         elif kind in ("Concat", "QLinearConcat"):
             result = self._concat(node, tracked[0])
-        elif len(tracked) > 1 or node.input[0] not in self.lanes or (tracked[0].flat and kind not in _QUANTIZERS):
-            raise _Pinned
+        elif len(tracked) > 1 or node.input[0] not in self.lanes or (tracked[0].flat and kind not in QUANTIZERS):
+            raise Pinned
         else:
             result = self._one_input(node, kind, tracked[0])
         if not any(result.numbers is lanes.numbers for lanes in tracked):
-            self.places.append(result.numbers)
+            self.ledger.places.append(result.numbers)
         self.lanes[node.output[0]] = result
 
     def pin_inputs(self, node: NodeProto) -> None:
         for name in self.scope.needs(node):
             if name in self.lanes:
-                self._pin(self.lanes[name].numbers)
+                self.ledger.pin(self.lanes[name].numbers)
         for layer in self.layers.get(id(node), []):
             for numbers in (self.filters.pop(layer, None), self.inputs.pop(layer, None)):
                 if numbers is not None:
-                    self._pin(numbers)
+                    self.ledger.pin(numbers)
 
     def finish(self) -> Channels:
         for output in self.scope.graph.output:
             if output.name in self.lanes:
-                self._pin(self.lanes[output.name].numbers)
-        for name, (numbers, known) in self.carried.items():
-            if any(id(use.node) not in known for use in self.scope.users(name)):
-                self._pin(numbers)
-        pairs = np.concatenate([np.zeros((2, 1), int), *map(np.stack, self.ties)], axis=1)
-        graph = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(self.count, self.count))
-        count, merged = connected_components(graph, directed=False)
-        # Channels with equal sums of random tokens lie in the same places.
-        signature, movable = np.zeros(count, np.uint64), np.ones(count, bool)
-        tokens = np.random.default_rng(0).integers(1 << 64, size=len(self.places), dtype=np.uint64)
-        for numbers, token in zip(self.places, tokens, strict=True):
-            present, times = np.unique(merged[numbers], return_counts=True)
-            signature[present] += token
-            movable[present[times > 1]] = False
-        movable[merged[0]] = False
-        movable &= signature > 0
-        order = np.flatnonzero(movable)[np.argsort(signature[movable], kind="stable")]
-        groups = np.split(order, np.flatnonzero(np.diff(signature[order])) + 1)
+                self.ledger.pin(self.lanes[output.name].numbers)
+        self.operands.pin_shared()
+        merged, groups = self.ledger.resolve()
         return Channels(
             {layer.name: merged[numbers] for layer, numbers in self.filters.items()},
             {layer.name: merged[numbers] for layer, numbers in self.inputs.items()},
-            [(name, axis, merged[numbers]) for name, (axis, numbers) in self.constants.items()],
-            sorted((group for group in groups if len(group) > 1), key=min),
-            count,
+            [(name, axis, merged[numbers]) for name, (axis, numbers) in self.operands.constants.items()],
+            groups,
+            int(merged.max()) + 1,
         )
 
     def _layer(self, node: NodeProto, layer: Layer) -> _Lanes:
         kind, weight, grid = operator(node), layer.weight, layer.storage.grid
         plain = kind in _CONVOLUTIONS or kind == "Gather" or (kind in _PRODUCTS and layer.view.axis < 2)
         if not plain or layer.storage.is_shared or grid.block or layer.operand.on_left:
-            raise _Pinned
+            raise Pinned
         if attribute(node, "transA", 0) or attribute(node, "channels_last", 0) or attribute(node, "axis", 0):
-            raise _Pinned
+            raise Pinned
         if kind not in _CONVOLUTIONS and (len(grid.shape) != 2 or weight.size != np.prod(grid.shape)):
-            raise _Pinned
+            raise Pinned
         axis, source = -1 - len(weight.kernel), self.lanes.get(layer.activation)
         if source and (
             source.axis != axis or not (source.flat or weight.channels * weight.groups == len(source.numbers))
         ):
-            self._pin(source.numbers)
+            self.ledger.pin(source.numbers)
             source = None
-        filters = self._fresh(weight.filters)
+        filters = self.ledger.fresh(weight.filters)
         if weight.groups > 1:
             if source and weight.channels == 1 and weight.filters == weight.groups:
                 filters = source.numbers
             else:  # filters may move within their group; its inputs stay
-                self.places += np.split(filters, weight.groups)
+                self.ledger.places += np.split(filters, weight.groups)
                 if source:
-                    self._pin(source.numbers)
+                    self.ledger.pin(source.numbers)
                     source = None
         elif source:
             self.inputs[layer] = source.numbers
@@ -202,17 +164,17 @@ class _Flow:
         self._carry_grid(layer, filters)
         for slot, name in enumerate(node.input):
             if slot == layer.operand.bias:
-                self._carry(name, node, -1, filters)
+                self.operands.carry(name, node, -1, filters)
             elif slot not in (layer.operand.slot, layer.operand.activation) and name not in (
                 grid.scale,
                 grid.zero_point,
             ):
                 if name in self.lanes:
-                    self._pin(self.lanes[name].numbers)
-                if not self._is_uniform(name) and kind != "Gather":
-                    raise _Pinned
+                    self.ledger.pin(self.lanes[name].numbers)
+                if not self.operands.is_uniform(name) and kind != "Gather":
+                    raise Pinned
         rank = len(weight.kernel) + 2 if kind in _CONVOLUTIONS else 2 if "Gemm" in kind else source and source.rank
-        return _Lanes(filters, axis, rank or self._rank(node.output[0]))
+        return _Lanes(filters, axis, rank or self.operands.rank(node.output[0]))
 
     def _carry_grid(self, layer: Layer, filters: Array) -> None:
         """Scales and zero points per filter move with the filters. Any others hold the layer in place."""
@@ -224,68 +186,72 @@ class _Flow:
             if name and name in (grid.scale, grid.zero_point)
         ]
         for link in layer.storage.chain[:-1]:
-            if operator(link.node) in _QUANTIZERS:
+            if operator(link.node) in QUANTIZERS:
                 operands += [(name, link.node) for name in link.node.input[1:] if name]
         for name, node in operands:
-            if self._is_uniform(name):
+            if self.operands.is_uniform(name):
                 continue
             if (values := self.scope.constant(name)) is None or values.size != len(filters):
-                raise _Pinned
+                raise Pinned
             positions = layer.as_matrix(grid.expand(np.arange(values.size).reshape(values.shape)))
             if not (positions == np.arange(len(filters))[:, None]).all():
-                raise _Pinned
-            self._carry(name, node, int(np.argmax(values.shape)) - values.ndim, filters)
+                raise Pinned
+            self.operands.carry(name, node, int(np.argmax(values.shape)) - values.ndim, filters)
 
     def _elementwise(self, node: NodeProto, tracked: list[_Lanes]) -> _Lanes:
         widest = max(tracked, key=lambda lanes: len(lanes.numbers))
-        if len(widest.numbers) == 1 and not all(name in self.lanes or self._is_scalar(name) for name in node.input):
-            raise _Pinned  # the other operand may widen the one channel into several
-        ranks = [self.lanes[name].rank if name in self.lanes else self._rank(name) for name in node.input if name]
+        if len(widest.numbers) == 1 and not all(
+            name in self.lanes or self.operands.is_scalar(name) for name in node.input
+        ):
+            raise Pinned  # the other operand may widen the one channel into several
+        ranks = [
+            self.lanes[name].rank if name in self.lanes else self.operands.rank(name) for name in node.input if name
+        ]
         for name in node.input:
             if (lanes := self.lanes.get(name)) is None:
-                if widest.flat and not self._is_uniform(name):
-                    raise _Pinned
-                self._carry(name, node, widest.axis, widest.numbers)
+                if widest.flat and not self.operands.is_uniform(name):
+                    raise Pinned
+                self.operands.carry(name, node, widest.axis, widest.numbers)
             elif (lanes.axis, lanes.flat) != (widest.axis, widest.flat) or len(lanes.numbers) not in (
                 1,
                 len(widest.numbers),
             ):
-                raise _Pinned
+                raise Pinned
             elif len(lanes.numbers) > 1 and lanes.numbers is not widest.numbers:
-                self.ties.append((lanes.numbers, widest.numbers))
+                self.ledger.ties.append((lanes.numbers, widest.numbers))
         return replace(widest, rank=widest.rank and max(rank or 0 for rank in ranks))
 
     def _concat(self, node: NodeProto, like: _Lanes) -> _Lanes:
         names = node.input[2::3] if node.op_type == "QLinearConcat" else node.input
         parts = [self.lanes.get(name) for name in names]
         if any(part is None or part.flat or part.axis != like.axis for part in parts):
-            raise _Pinned
+            raise Pinned
         numbers = [part.numbers for part in parts if part]
         if self._from_end(attribute(node, "axis"), like) == like.axis:
             return replace(like, numbers=np.concatenate(numbers))
-        self.ties += [(like.numbers, other) for other in numbers]
+        self.ledger.ties += [(like.numbers, other) for other in numbers]
         return like
 
     def _one_input(self, node: NodeProto, kind: str, lanes: _Lanes) -> _Lanes:
         channels_first = lanes.rank == 1 - lanes.axis and not attribute(node, "channels_last", 0)
-        if kind in _QUANTIZERS:
-            self._carry_quantizer(node, lanes.axis, lanes.numbers, None if lanes.flat else lanes.rank, 0)
+        if kind in QUANTIZERS:
+            self.operands.carry_quantizer(node, lanes.axis, lanes.numbers, None if lanes.flat else lanes.rank, 0)
             return lanes
         if kind in _POOLS | _GLOBAL_POOLS | _NORMS and channels_first:
             for name in node.input[1:]:
-                self._carry(name, node, -1, lanes.numbers)
+                self.operands.carry(name, node, -1, lanes.numbers)
             return lanes
         if kind in ("LayerNormalization", "RMSNormalization") and lanes.axis == -1 == self._from_end(
             attribute(node, "axis", -1), lanes
         ):
             for name in node.input[1:]:
-                self._carry(name, node, -1, lanes.numbers)
+                self.operands.carry(name, node, -1, lanes.numbers)
             return lanes
         if kind in ("ReduceMean", "ReduceMax", "ReduceSum"):
             axes = {self._from_end(axis, lanes) for axis in self.scope.argument(node, 1, "axes")}
             keep = attribute(node, "keepdims", 1)
             if lanes.axis in axes and keep:
-                return replace(lanes, numbers=self._fresh(1))
+                return replace(lanes, numbers=self.ledger.fresh(1))
             if axes and lanes.axis not in axes:
                 later = 0 if keep else sum(axis > lanes.axis for axis in axes)
                 return replace(
@@ -301,23 +267,25 @@ class _Flow:
             if before == after == 0:
                 return lanes
             if min(before, after) >= 0 and attribute(node, "mode", b"constant") == b"constant":
-                return replace(lanes, numbers=np.concatenate([self._fresh(before), lanes.numbers, self._fresh(after)]))
+                return replace(
+                    lanes, numbers=np.concatenate([self.ledger.fresh(before), lanes.numbers, self.ledger.fresh(after)])
+                )
         if kind == "Flatten" and attribute(node, "axis", 1) == 1 and channels_first:
             return _Lanes(lanes.numbers, -1, 2, flat=lanes.axis != -1)
-        if kind in _RESHAPES:
+        if kind in RESHAPES:
             return self._reshape(node, lanes)
         if kind in ("Resize", "Upsample") and self._keeps_channels(node, lanes):
             return lanes
-        raise _Pinned
+        raise Pinned
 
     def _reshape(self, node: NodeProto, lanes: _Lanes) -> _Lanes:
         """The channels keep their order if as many values follow each of them as before."""
         before, after = (
-            self.shapes.get(node.input[0], ()),
-            self.shapes.get(node.output[0]),
+            self.operands.shapes.get(node.input[0], ()),
+            self.operands.shapes.get(node.output[0]),
         )
         if len(before) < -lanes.axis or after is None:
-            raise _Pinned
+            raise Pinned
         trailing = np.prod(np.array(before[len(before) + lanes.axis + 1 :], int))
         for axis in range(-1, -len(after) - 1, -1):
             if after[axis] is None:
@@ -326,10 +294,10 @@ class _Flow:
                 return _Lanes(lanes.numbers, axis, len(after))
         if after and after[-1] == len(lanes.numbers) * trailing:
             return _Lanes(lanes.numbers, -1, len(after), flat=True)
-        raise _Pinned
+        raise Pinned
 
     def _keeps_channels(self, node: NodeProto, lanes: _Lanes) -> bool:
-        before, after = (self.shapes.get(name, ()) for name in (node.input[0], node.output[0]))
+        before, after = (self.operands.shapes.get(name, ()) for name in (node.input[0], node.output[0]))
         cropped = attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize"
         return (
             not cropped
@@ -337,75 +305,7 @@ class _Flow:
             and before[lanes.axis] == after[lanes.axis] == len(lanes.numbers)
         )
 
-    def _carry(self, name: str, user: NodeProto, axis: int, numbers: Array, depth: int = 0) -> None:
-        """Make an operand that is no activation, such as a bias, follow the channels that it meets on `axis`."""
-        if self._is_uniform(name):
-            return
-        tensor, node = self.scope.tensor(name), self.scope.producer(name)
-        if tensor is not None and (len(tensor.dims) < -axis or tensor.dims[axis] == 1):
-            return
-        if name in self.lanes or depth > _MAX_DEPTH:
-            raise _Pinned
-        if tensor is not None:
-            if tensor.dims[axis] != len(numbers) or self.constants.setdefault(name, (axis, numbers))[0] != axis:
-                raise _Pinned
-        elif node is None:
-            raise _Pinned
-        elif operator(node) in _ELEMENTWISE:
-            for source in node.input:
-                self._carry(source, node, axis, numbers, depth + 1)
-        elif operator(node) in _QUANTIZERS:
-            self._carry(node.input[0], node, axis, numbers, depth + 1)
-            self._carry_quantizer(node, axis, numbers, self._rank(name), depth + 1)
-        elif operator(node) in _RESHAPES and (after := self.scope.constant(name)) is not None:
-            before = np.asarray(self.scope.constant(node.input[0])).shape
-            if after.ndim < -axis or after.shape[axis] != after.size or after.size not in before:
-                raise _Pinned
-            self._carry(node.input[0], node, before.index(after.size) - len(before), numbers, depth + 1)
-        else:
-            raise _Pinned
-        first, known = self.carried.setdefault(name, (numbers, set()))
-        self.ties.append((first, numbers))
-        known.add(id(user))
-
-    def _carry_quantizer(self, node: NodeProto, axis: int, numbers: Array, rank: int | None, depth: int) -> None:
-        for name in node.input[1:]:
-            if not self._is_uniform(name):
-                if attribute(node, "block_size", 0) or not rank:
-                    raise _Pinned
-                if rank == 1 or attribute(node, "axis", 1) % rank == axis % rank:
-                    self._carry(name, node, -1, numbers, depth)
-
-    def _is_uniform(self, name: str) -> bool:
-        """Whether every value of the tensor is the same, so that no order matters."""
-        if not name or name in self.uniform:
-            return True
-        if (tensor := self.scope.tensor(name)) is not None:
-            values = self.scope.model.read(tensor) if np.prod(tensor.dims) > 1 else np.zeros(1)
-            return bool((values == values.flat[0]).all())
-        node = self.scope.producer(name)
-        return node is not None and node.op_type == "Constant" and np.asarray(self.scope.constant(name)).size == 1
-
-    def _is_scalar(self, name: str) -> bool:
-        return not name or (self.scope.is_constant(name) and np.asarray(self.scope.constant(name)).size == 1)
-
-    def _rank(self, name: str) -> int | None:
-        if (tensor := self.scope.tensor(name)) is not None:
-            return len(tensor.dims)
-        if (node := self.scope.producer(name)) is not None and operator(node) in _QUANTIZERS - {
-            "DynamicQuantizeLinear"
-        }:
-            return self._rank(node.input[0])
-        return len(self.shapes[name]) if name in self.shapes else None
-
     def _from_end(self, axis: int, lanes: _Lanes) -> int:
         if axis >= 0 and lanes.rank is None:
-            raise _Pinned
+            raise Pinned
         return axis - (lanes.rank or 0) if axis >= 0 else axis
-
-    def _fresh(self, count: int) -> Array:
-        self.count += count
-        return np.arange(self.count - count, self.count)
-
-    def _pin(self, numbers: Array) -> None:
-        self.ties.append((numbers, np.zeros_like(numbers)))

@@ -88,7 +88,8 @@ def evaluate(
 
         session = FaultyRun(network.model, chip, feature_faults, seed, dataset)
         flips = session.faults[0].flips
-        hit = f"Bit {session.faults[0].bit} is flipped in {sum(int(each.mask().sum()) for each in flips):,} values of {len(flips)} feature maps."
+        values = sum(int(each.mask().sum()) for each in flips)
+        hit = f"Bit {session.faults[0].bit} is flipped in {values:,} values of {len(flips)} feature maps."
         hardware["notes"] = [*hardware.get("notes", []), hit if flips else "One bit of one weight is faulty."]
     original = None if reference is None else Session.exact(Model.load(reference), provider=provider)
     bench = Bench(dataset, original, batch_size=batch_size)

@@ -161,7 +161,8 @@ def find_sites(model: Model, chip: Chip | None) -> tuple[Scope, list[Site]]:
         )
         for layer in private.layers
     ]
-    floats, order = set(private.float_layers), {}
+    floats = set(private.float_layers)
+    order: dict[int, int] = {}
     for scope, node in private.scope.walk():
         order[id(node)] = len(order)
         for operand in OPERATORS.get(operator(node), ()):
@@ -200,9 +201,9 @@ def select(sites: Sequence[Site], scope: Scope, layers: Sequence[str], head: str
             )
         chosen.update(found)
     if head is not None:
-        _, names = ancestors(scope, [head])
+        _, before = ancestors(scope, [head])
         chosen = {
-            site for site in chosen if site.fed in names and (site.scope is not scope or site.node.output[0] in names)
+            site for site in chosen if site.fed in before and (site.scope is not scope or site.node.output[0] in before)
         }
     if not chosen:
         raise InputError(f"{where}head: no chosen layer comes before a tensor named '{head}'. Give a tensor's name.")

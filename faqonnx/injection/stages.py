@@ -97,7 +97,7 @@ class Stages:
             )
         after_layers = self.downstream([name for node in nodes if id(node) in layers for name in node.output if name])
         live: set[str] = set()
-        cuts = []
+        cuts: list[str] = []
         for place, node in enumerate(nodes):
             live = {name for name in live if last_use.get(name, -1) >= place}
             if len(live) == 1 and (id(node) in layers or operator(node) == "DynamicQuantizeLinear"):
