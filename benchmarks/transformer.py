@@ -1,16 +1,16 @@
 """The cosine of all-MiniLM-L6-v2's sentence embeddings to the fault-free ones, with its embedding tables protected.
 
-pip install huggingface_hub tokenizers && python benchmarks/transformer.py
+pip install huggingface_hub && python benchmarks/transformer.py
 """
 
 import re
+from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import mean
 
 import numpy as np
 from common import heading, row
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import faqonnx
 from faqonnx.runtime.session import Session
@@ -23,11 +23,16 @@ def sentences() -> list[dict[str, np.ndarray]]:
     """English that every Python has: the prose of its language reference."""
     text = " ".join(" ".join(topics.values()).split())
     plain = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z ,]{50,200}\.", text)))
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokens = [
-        np.array([tokenizer.encode(str(sentence)).ids]) for sentence in np.random.default_rng(0).permutation(plain)
-    ]
+    vocabulary = Path(hf_hub_download(REPOSITORY, "vocab.txt")).read_text("utf-8").splitlines()
+    numbers = {piece: number for number, piece in enumerate(vocabulary)}
+
+    def pieces(word: str, mark: str = "") -> list[int]:
+        """WordPiece: the longest known start of the word, then the rest."""
+        end = next(end for end in range(len(word), 0, -1) if mark + word[:end] in numbers)
+        return [numbers[mark + word[:end]], *(pieces(word[end:], "##") if word[end:] else [])]
+
+    words = (["[CLS]", *re.findall(r"\w+|[,.]", sentence.lower()), "[SEP]"] for sentence in np.random.default_rng(0).permutation(plain))
+    tokens = [np.array([[number for word in sentence for number in pieces(word)]]) for sentence in words]
     return [{"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in tokens]
 
 

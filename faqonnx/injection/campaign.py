@@ -29,7 +29,7 @@ from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
 from faqonnx.runtime.dataset import Batch, Dataset
 from faqonnx.runtime.fingerprints import fingerprints, refuse_fitted
-from faqonnx.runtime.metrics import Scores
+from faqonnx.runtime.metrics import Scores, predictions
 from faqonnx.runtime.workers import Workers
 
 ConfigSource = PathLike | dict[str, Any]
@@ -145,11 +145,12 @@ class _Bench:
     model: Model
     chip: Chip | None
     tolerance: float
+    one_by_one: bool = False
     _shard: tuple[int, list[Golden]] | None = None
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.model, self.chip, self.tolerance)
+        return Engine(self.model, self.chip, self.tolerance, self.one_by_one)
 
     def work(self, job: _Job) -> tuple[int, list[tuple[int, Outcomes]]]:
         first, batches, numbered = job
@@ -164,7 +165,7 @@ class _Bench:
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Bench, (self.model, self.chip, self.tolerance)
+        return _Bench, (self.model, self.chip, self.tolerance, self.engine.signature.one_by_one)
 
 
 class _Setup:
@@ -177,6 +178,7 @@ class _Setup:
             _Bench(model, chip, config.tolerance),
             Dataset.load(config.data, config.preprocess, config.classes),
         )
+        self.bench.engine.settle(next(self.batches()))
         self.example = next(self.batches())
 
     def batches(self) -> Iterator[Batch]:
@@ -208,6 +210,7 @@ class _Setup:
             size = max(size, sum(array.nbytes for array in golden.values.values()))
         shard = max(min(_SHARD_BYTES // size, _MAX_SHARD // self.example.samples), 1)
         figures = {"faults": faults, "samples": scores.samples, "accuracy": scores.accuracy, "shard": shard}
+        figures["has_classes"] = predictions(golden.batch.rows(golden.values[engine.outputs[0]])) is not None
         chip = self.bench.chip.faultmap.name if self.bench.chip else None
         return figures | {"chip": chip, "config": self.config.model_dump(exclude_none=True), "digests": self._digests()}
 

@@ -18,6 +18,7 @@ class FaultyRun:
         self, model: Model, chip: Chip | None, faults: str | dict[str, Any], seed: int, dataset: Dataset
     ) -> None:
         group, self._engine = faults_from(faults, "--feature-faults: "), Engine(model, chip)
+        self._engine.settle(next(dataset.batches(self._engine.signature)))
         self.signature, self.provenance = self._engine.signature, Provenance.read(model)
         self.faults = draw_faults(self._engine, next(dataset.batches(self.signature)), [group], abs(seed))
         if len(self.faults) != 1:

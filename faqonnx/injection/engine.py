@@ -5,6 +5,7 @@ are the fault-free ones again. A fault in a float weight changes one output chan
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from faqonnx.injection.patch import can_patch, channel_patch
 from faqonnx.injection.sites import Site, find_sites
 from faqonnx.injection.stages import Stage, Stages
 from faqonnx.runtime.dataset import Batch
+from faqonnx.runtime.metrics import predictions
 from faqonnx.runtime.signature import Signature
 from faqonnx.weight import Array
 
@@ -51,9 +53,10 @@ class _Route:
 
 
 class Engine:
-    def __init__(self, model: Model, chip: Chip | None = None, tolerance: float = 0) -> None:
+    def __init__(self, model: Model, chip: Chip | None = None, tolerance: float = 0, one_by_one: bool = False) -> None:
         """`tolerance` applies to float32 models alone, as a share of each tensor's RMS."""
         self.signature = Signature.of(model)
+        self.signature = replace(self.signature, one_by_one=one_by_one or self.signature.one_by_one)
         self.scope, self.sites = find_sites(model, chip)
         self._by_name = {site.name: site for site in self.sites}
         self._stages = Stages(self.scope, (site.node for site in self.sites))
@@ -63,6 +66,21 @@ class Engine:
     @property
     def outputs(self) -> list[str]:
         return self._stages.outputs
+
+    def settle(self, example: Batch) -> None:
+        """Run one sample at a time from now on, unless the samples keep rows of their own in every layer and output."""
+        if self.signature.fixed_batch or self.signature.one_by_one:
+            return
+        names = [site.output for site in self.sites if site.scope is self.scope and not self.scope.is_constant(site.output)]
+        stage = self._stages.making(sorted({*names, *self._stages.cuts, *self.outputs}), example.inputs)
+        shapes = []
+        if all(_has_rows(array, example.samples) for array in example.inputs.values()):
+            for count in (1, 2):
+                with suppress(InputError):
+                    values = self._stages.run(stage, {name: array[:1].repeat(count, 0) for name, array in example.inputs.items()})
+                    shapes.append([array.shape[1:] if _has_rows(array, count) else count for array in values.values()])
+        self._stages.forget(stage)
+        self.signature = replace(self.signature, one_by_one=len(shapes) < 2 or shapes[0] != shapes[1])
 
     def golden(self, batch: Batch) -> Golden:
         count = batch.samples + batch.padding
@@ -79,8 +97,8 @@ class Engine:
             batch, count = replace(batch, inputs=dict(values), padding=1), 2
         for stage in self._whole:
             values |= self._stages.run(stage, values)
-        separable = not self.signature.fixed_batch and all(_has_rows(array, count) for array in values.values())
-        room = {name: self._room(array, count) for name, array in values.items() if name not in batch.inputs}
+        separable = count > 1 and not self.signature.fixed_batch and all(_has_rows(array, count) for array in values.values())
+        room = {name: self._room(array, count, robust=True) for name, array in values.items() if name not in batch.inputs}
         return Golden(batch, values, room, separable)
 
     def feature_maps(self, sites: Sequence[Site], example: Batch) -> dict[Site, Array]:
@@ -93,6 +111,9 @@ class Engine:
                 f"The output of {inner[0]} is in a subgraph or is constant, so it cannot be hit. Leave it out of `layers`."
             )
         values = self._stages.run(self._stages.making([site.output for site in sites], example.inputs), example.inputs)
+        count = example.samples + example.padding
+        if mixed := [site.name for site in sites if count > 1 and not _has_rows(values[site.output], count)]:
+            raise InputError(f"The output of {mixed[0]} mixes the samples of the fixed batch. Export the model for a batch of 1.")
         return {site: np.atleast_1d(example.rows(values[site.output])[0]) for site in sites}
 
     def run(self, faults: Sequence[Fault], golden: Golden) -> Iterator[tuple[Golden, Effect]]:
@@ -133,7 +154,7 @@ class Engine:
         held += [self._by_name[patched].node.input[0]] if patched else []
         known = {*self.scope.inputs, *(name for stage in self._whole for name in stage.outputs)}
         last = stages.downstream(targets[-1:])
-        stops = [name for name in targets if name not in sources] + [cut for cut in stages.cuts if cut in last]
+        stops = [name for name in targets if name not in sources] + [cut for cut in stages.cuts if cut in last and stages.is_past(cut, targets)]
         start = stages.making(sorted(set(held) - known), known)
         return _Route(start, stages.chain({*held, *sources, *(known - reached)}, stops), tuple(sources))
 
@@ -145,6 +166,7 @@ class Engine:
             for name in route.sources
             if name in self.scope.tensors
         }
+        start |= {name: start[name].copy() for name in route.sources if name in golden.values}  # a patch changes it in place
         values, own = dict(start), dict(golden.values)
         for stage in route.chain:
             values |= (made := self._stages.run(stage, values))
@@ -154,7 +176,7 @@ class Engine:
             ).any():
                 break
         count = golden.batch.samples + golden.batch.padding
-        rows = all(_has_rows(start[name], count) for name in route.start.outputs)
+        rows = all(_has_rows(start[name], count) and start[name].ndim > 1 for name in route.start.outputs)  # no shapes
         return start, Golden(golden.batch, own, golden.room, golden.separable and rows)
 
     def _apply(self, fault: Fault, place: _Place, start: Values, golden: Golden) -> Effect:
@@ -187,7 +209,7 @@ class Engine:
         )
         old = output[channel].copy()
         # One channel's change is measured against that channel, so that a quiet one is not overlooked.
-        rows = np.flatnonzero(self._differs(change, np.float32(0), self._room(old, count)))
+        rows = np.flatnonzero(np.broadcast_to(self._differs(change, np.float32(0), self._room(old, count)), count))
         if not len(rows):
             return _NO_EFFECT
         output[channel] += change
@@ -236,23 +258,27 @@ class Engine:
             differs |= self._differs(
                 output, golden.values[name][picked] if output.ndim else golden.values[name], golden.room[name][picked]
             )
+        if self._tolerance and _has_rows(outputs[0], len(rows)) and (found := predictions(outputs[0])) is not None:
+            differs |= (found != predictions(golden.values[self.outputs[0]][rows])).reshape(len(rows), -1).any(1)
         differs &= alive[rows]
         return Effect(
-            rows[differs], [output[differs] if _has_rows(output, len(rows)) else output[None] for output in outputs]
+            rows[differs], [output[differs] if _has_rows(output, len(rows)) else output[None].copy() for output in outputs]
         )
 
     def _cut_of(self, stage: Stage) -> str | None:
         """The cut that the stage ends at, if nothing else of it is needed later."""
         return stage.outputs[0] if len(stage.outputs) == 1 and stage.outputs[0] in self._stages.cuts else None
 
-    def _room(self, array: Array, count: int) -> Array:
+    def _room(self, array: Array, count: int, robust: bool = False) -> Array:
         rows = array.reshape(count if _has_rows(array, count) else 1, -1)
         if array.dtype != np.float32 or not self._tolerance:
             return np.zeros(len(rows), np.float32)
         with np.errstate(all="ignore"):
-            return np.asarray(
-                np.nan_to_num(self._tolerance * np.sqrt(np.vecdot(rows, rows) / max(rows.shape[1], 1)), posinf=0)
-            )
+            size = np.sqrt(np.vecdot(rows, rows) / max(rows.shape[1], 1))
+            if robust and rows.size:  # one huge value, such as a mask's, must not excuse changes in the others
+                some = np.sort(np.abs(rows[:, :: rows.shape[1] // 500 * 2 + 1]), 1)
+                size = np.minimum(size, 4 * some[np.arange(len(some)), -1 - (some > 0).sum(1) // 2])
+            return np.asarray(np.nan_to_num(self._tolerance * size, posinf=0))
 
     @staticmethod
     def _differs(array: Array, expected: Array | np.float32, room: Array) -> Array:

@@ -39,6 +39,13 @@ class Stages:
         self._sessions.move_to_end(stage)
         return dict(zip(stage.outputs, self._sessions[stage].run(inputs), strict=True))
 
+    def forget(self, stage: Stage) -> None:
+        self._sessions.pop(stage, None)
+
+    def is_past(self, cut: str, tensors: Collection[str]) -> bool:
+        """Whether nothing after the cut reads these tensors, as a second layer with tied weights would."""
+        return (ancestors(self.scope, self.outputs, [cut])[1] - {cut}).isdisjoint(tensors)
+
     def making(self, outputs: Sequence[str], given: Collection[str]) -> Stage:
         _, names = ancestors(self.scope, outputs, given)
         return Stage(tuple(sorted(names & set(given))), tuple(outputs))

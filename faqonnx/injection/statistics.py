@@ -57,6 +57,7 @@ class Campaign(Result):
     samples: int
     accuracy: float | None
     chip: str | None
+    has_classes: bool
     rows: list[dict[str, Any]] = field(repr=False)
 
     @classmethod
@@ -68,7 +69,7 @@ class Campaign(Result):
                 settings["faults"],
                 settings["samples"],
                 settings["accuracy"],
-                settings["chip"],
+                settings["chip"], settings["has_classes"],
                 store.totals(),
             )
 
@@ -94,9 +95,8 @@ class Campaign(Result):
         return asdict(self.total) | self.named("planned", "samples", "accuracy", "chip", "folder") | parts
 
     def _tally(self, rows: list[dict[str, Any]]) -> Tally:
-        return Tally.of(
-            rows, self.samples, self.samples if self.accuracy is None else round(self.accuracy * self.samples)
-        )
+        correct = self.samples if self.accuracy is None else round(self.accuracy * self.samples)
+        return Tally.of(rows, self.samples, correct if self.has_classes else 0)
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,8 @@ class Limits:
         return min(map(math.ceil, by_drop + by_accuracy), default=None)
 
     def check(self, scores: "Scores", expected: "Scores") -> list[Check]:
+        if self.max_drop is not None:
+            require_something_to_lose(expected, self.max_drop)
         level, count = self.confidence or 0.95, scores.nan_samples
         checks = [
             Check(
@@ -150,6 +152,15 @@ class Limits:
                 Check(name, passed, f"{form.format(value)} ({level * 100:g}% interval {ends})", bound, value, interval)
             )
         return checks
+
+
+def require_something_to_lose(expected: "Scores", max_drop: float) -> None:
+    accuracy = expected.accuracy
+    if accuracy is not None and accuracy <= min(1 / (expected.classes or 2), max_drop / 100):
+        raise InputError(
+            f"The original scores {accuracy:.1%} on {expected.data.name}, so no drop could exceed the limit."
+            " Check the labels' order and the preprocessing."
+        )
 
 
 def _flag(name: str) -> str:

@@ -61,15 +61,17 @@ class Lot:
     def claim(self, chip: str, force: bool) -> None:
         """Remove the chip's stale artifact. A file that no fleet wrote goes only with `force`."""
         files = [self.artifact(chip), self.folder / f"{self.artifact(chip).name}.data"]
+        record = self._read(chip)
+        ours = bool(record["result"]["artifact"]) if record else self._record(chip).exists()
         for path in files:
-            check_output(path, force=force or self._record(chip).exists(), inputs=self.inputs)
+            check_output(path, force=force or ours, inputs=self.inputs)
         for path in files:
             path.unlink(missing_ok=True)
 
     def store(self, result: ChipResult, model: Model | None) -> ChipResult:
         if model:
             path = self.artifact(result.chip)
-            self._record(result.chip).touch()
+            self._record(result.chip).write_bytes(b"")
             model.save(path, force=True)
             result = replace(result, artifact=path.name, artifact_sha256=model.digest())
         with written_whole(self._record(result.chip)) as file:

@@ -15,6 +15,7 @@ from faqonnx.errors import InputError
 from faqonnx.files import PathLike
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.progress import Progress, silent
+from faqonnx.release.checks import require_something_to_lose
 from faqonnx.release.workshop import Treatment, Workshop
 from faqonnx.results import Result
 from faqonnx.runtime.dataset import Dataset, DataSource
@@ -85,6 +86,7 @@ def sweep(
     if not Chip(example, layout, patterns).place(shop.converter.network.weights):
         patterns = ()  # a model of two layers would have nothing left in the buffer
     expected = shop.bench.expected
+    require_something_to_lose(expected, max_drop)
     metric = (
         "accuracy"
         if expected.accuracy is not None

@@ -25,6 +25,7 @@ def describe_campaigns(campaigns: Sequence["Campaign"], brief: Sequence[str] = (
             if campaign.accuracy is None
             else f"fault-free accuracy {percent(campaign.accuracy)}"
         )
+        accuracy = accuracy if campaign.has_classes else "the model has one score and no classes, so only NaN is critical"
         unfinished = f" of {campaign.planned:,} (UNFINISHED)" if len(campaign.rows) < campaign.planned else ""
         chip = f", on the chip {campaign.chip}" if campaign.chip else ""
         facts.append(

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 from onnx import TensorProto
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from faqonnx.graph.cut import prune
 from faqonnx.graph.layer import Layer, Storage
-from faqonnx.graph.model import Model
+from faqonnx.graph.model import Model, type_name
 from faqonnx.graph.network import find_network
 from faqonnx.graph.rewrite import add_initializer, reroute
 from faqonnx.graph.scope import input_name, set_input
@@ -54,17 +55,19 @@ def _bind(storage: Storage, changes: dict[Layer, Array], shift: bool) -> None:
     codes = apply(storage.steps[: storage.anchor_step], storage.read())
     for layer, new in changes.items():
         codes = restore(layer.steps[storage.anchor_step :], codes, new)
-    code_type = TensorProto.UINT8 if shift else storage.code_type
+    # Codes of two or four bits become bytes, so that numpy can stand in for them.
+    widen = storage.chain[storage.anchor].node.op_type == "DequantizeLinear" and type_name(storage.code_type)[-1] in "24"
+    code_type = TensorProto.UINT8 if shift else np_dtype_to_tensor_dtype(codes.dtype) if widen else storage.code_type
     like = TensorProto(data_type=code_type, data_location=storage.tensor.data_location)
     anchor = storage.chain[storage.anchor]
     name = add_initializer(anchor.scope, like, anchor.source, _shifted(codes) if shift else codes)
     node = reroute(storage.chain[storage.anchor :], name)
-    if shift and storage.anchor_zero_point is not None:
+    if (shift or widen) and storage.anchor_zero_point is not None:
         zero = anchor.scope.constant(storage.grid.zero_point) if storage.grid.zero_point else None
         if zero is None:
             scale = anchor.scope.constant(storage.grid.scale) if node.op_type == "DequantizeLinear" else None
             zero = np.zeros(() if scale is None else scale.shape, np.int8)
-        shifted = add_initializer(anchor.scope, TensorProto(data_type=code_type), f"{name}_zero_point", _shifted(zero))
+        shifted = add_initializer(anchor.scope, TensorProto(data_type=code_type), f"{name}_zero_point", _shifted(zero) if shift else zero)
         set_input(node, storage.anchor_zero_point, shifted)
 
 

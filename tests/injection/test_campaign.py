@@ -5,6 +5,7 @@ import sys
 import time
 import zlib
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 from builders import Graph, cnn, float_cnn, pictures, run
 from onnx import helper, numpy_helper
 
-from faqonnx import Campaign, FaultMap, InputError, evaluate, replay_fault, run_campaign
+from faqonnx import Campaign, FaultMap, InputError, evaluate, quantize, replay_fault, run_campaign
 from faqonnx.injection.faults import tile_mask
 from faqonnx.injection.plan import sample_size
 
@@ -30,7 +31,18 @@ def half_cnn():
     return graph.model(graph.Cast(x, to=onnx.TensorProto.FLOAT))
 
 
+def mlp(kind):
+    """Its last layer's output is the model's."""
+    graph = Graph()
+    x = graph.Reshape(graph.input("n", 3, 8, 8), [-1, 48] if kind == "mixed rows" else [0, 4, 48])
+    tied = graph.stored(graph.floats(48, 48))
+    x = graph.MatMul(graph.Relu(graph.MatMul(x, tied)), tied if kind == "tied" else graph.floats(48, 48))
+    x = graph.MatMul(graph.Reshape(x, [-1, 192]), graph.floats(192, 5, fan_in=192))
+    return graph.model(graph.Add(x, np.float32([0, 0, 0, 0, -1e9])) if kind == "masked logit" else x)
+
+
 MODELS = {
+    **{f"float, {kind}": partial(mlp, kind) for kind in ("plain", "mixed rows", "tied", "masked logit")},
     "float": float_cnn,
     "float16": half_cnn,
     "qdq": lambda: cnn("qdq", False, False),
@@ -117,8 +129,8 @@ def test_weight_faults_give_what_a_plain_rerun_gives(config, form):
         outputs, (codes, classes) = whole(with_weight_fault(model, fault)), recorded("out", fault)
         plain = outcomes_of(outputs, expected)
         if form.startswith("float"):
-            change = np.abs(outputs - expected).max(1) / np.sqrt((expected**2).mean(1))
-            assert (change[codes == 0] < (5e-4 if form == "float" else 5e-3)).all() and not (
+            change = np.abs(outputs - expected).max(1) / np.sqrt((expected[:, :4] ** 2).mean(1))
+            assert (change[codes == 0] < (5e-4 if form != "float16" else 5e-3)).all() and not (
                 change[codes > 0] < 5e-6
             ).any()
             plain = np.where((plain == 1) & (codes == 0), 0, plain)
@@ -137,6 +149,13 @@ def test_feature_faults_give_what_the_same_flips_inside_the_graph_give(config, f
         outputs = whole(with_flips(model, fault, query("out", "SELECT * FROM flips WHERE fault = ?", fault["id"])))
         assert recorded("out", fault)[0].tolist() == outcomes_of(outputs, whole(model)).tolist()
     assert (result.total.faults, result.total.sdc_safe > 0) == (47, True)
+
+
+def test_faults_land_in_four_bit_weights(config):
+    model = quantize(float_cnn(), INPUTS, bits=4).model.proto
+    result = run_campaign(config(model, WEIGHTS | {"layers": "last", "bits": [3], "count": 30}), "out")
+    assert all(abs(int(row["value_after"]) - int(row["value_before"])) == 8 for row in result.rows)
+    assert result.total.sdc_safe > 0
 
 
 def test_a_flipped_sign_bit_negates_a_float_feature():
@@ -173,7 +192,7 @@ def test_a_bit_that_the_chip_holds_fast_cannot_flip(config):
     assert all(row["before"] % 2 == 0 and (row["before"] == row["after"]) == (row["bit"] == 0) for row in result.rows)
 
 
-@pytest.mark.parametrize("form", ["float", "dynamic"])
+@pytest.mark.parametrize("form", ["float", "float, mixed rows", "dynamic"])
 def test_results_depend_neither_on_workers_nor_on_the_batch_size(config, form):
     faults = WEIGHTS, SINGLES, TILES | {"bits": [7, 23]}
     one = run_campaign(config(MODELS[form](), *faults, batch_size=1), "one", workers=1)

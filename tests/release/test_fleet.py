@@ -51,6 +51,9 @@ def test_a_rerun_notices_what_changed(chips):
     second = run()
     assert (second.resumed, second.chips[1:], Path("lot/a.onnx").exists()) == (2, first.chips[1:], False)
     assert run(max_drop=3).resumed == 0
+    Path("lot/d.onnx").write_text("mine, beside a chip that failed")
+    with pytest.raises(InputError, match="--force"):
+        run()
 
 
 def test_an_unreadable_map_is_reported_in_its_row_and_names_stay_text(cli, chips):

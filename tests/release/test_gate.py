@@ -100,6 +100,12 @@ def test_calibration_data_cannot_judge():
         gate(model, CHIP, data=TRAINING_DATA, min_accuracy=0.5)
 
 
+def test_labels_on_which_the_original_has_nothing_to_lose_cannot_judge(converted):
+    data = dict(np.load(TEST_DATA))
+    with pytest.raises(InputError, match="no drop could exceed"):
+        gate(converted, CHIP, data=data | {"labels": (data["labels"] + 1) % 10}, reference=MODEL, max_drop=1)
+
+
 def test_a_drop_cannot_be_judged_without_labels():
     with pytest.raises(InputError, match="--max-drop needs labels"):
         gate(convert(cnn(), CHIP).model, CHIP, data=pictures(), reference=cnn(), max_drop=1)
