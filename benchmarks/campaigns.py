@@ -31,7 +31,7 @@ from faqonnx.runtime.signature import Signature
 sys.path.append(str(Path(__file__).parents[1] / "models"))
 from resnet import ResNet, as_onnx, pretrained
 
-SAMPLES = {"ResNet-20": 256, "ResNet-18": 32}
+SAMPLES = {"ResNet-20": 256, "ResNet-18": 16}
 PEER_FAULTS = 8
 FAULTS = {
     "weights": {"kind": "weight", "layers": "*Conv", "count": 1000},  # PyTorchFI cannot index a Linear's weights
@@ -105,7 +105,7 @@ def with_mrfi(network: nn.Module, _pictures: torch.Tensor) -> Callable[[Fault], 
         entries = [
             kind
             | {
-                "module_fullname": [f"model.{name}"],
+                "module_fullname": [name],
                 "error_mode": dict(mode),
                 "selector": {"method": "Recorded", "flat": torch.tensor(flat), "each": each},
             }
@@ -142,7 +142,7 @@ def main(folder: Path) -> None:
                 "faults": [faults],
             }
             ours = seconds_a_fault(config, results := folder / f"{name} {kind}")
-            narrow = faults | ({"bits": list(range(8))} if kind == "tiles" else {"count": 250})
+            narrow = faults | ({"bits": list(range(8))} if kind == "tiles" else {"count": 200})
             int8 = seconds_a_fault(
                 config | {"model": str(case.model), "faults": [narrow]}, folder / f"{name} {kind} int8"
             )

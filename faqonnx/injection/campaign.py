@@ -35,7 +35,8 @@ from faqonnx.runtime.workers import Workers
 ConfigSource = PathLike | dict[str, Any]
 _SHARD_BYTES = 1 << 28  # of fault-free activations that a worker keeps
 _MAX_SHARD = 512  # samples
-_FAULTS_PER_JOB = {"weight": 128, "feature": 16, "tile": 4}
+_PATIENCE = 15  # seconds; onnxruntime uses every core in the meantime
+_FAULTS_PER_JOB = {"weight": 256, "feature": 16, "tile": 4}
 _Job = tuple[int, list[Batch], list[tuple[int, Fault]]]  # a shard's first sample, its batches, and numbered faults
 
 
@@ -77,7 +78,7 @@ def run_campaign(
     progress: Progress = silent,
 ) -> Campaign:
     """`config` is a TOML file, or its keys. A campaign that was stopped carries on where it was."""
-    pool, setup = Workers(workers, scheduler), _Setup(Config.load(config if isinstance(config, dict) else Path(config)))
+    pool, setup = Workers(workers, scheduler, _PATIENCE), _Setup(Config.load(config if isinstance(config, dict) else Path(config)))
     faults = setup.draw()
     make_folder(Path(folder))
     with Store.open(Path(folder), create=True) as store:

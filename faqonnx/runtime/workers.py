@@ -29,6 +29,7 @@ _local_parcel = b""
 class Workers:
     count: int | None = None  # local processes; by default one for each core
     scheduler: str | None = None  # a Dask scheduler's address, in place of local processes
+    patience: float = 0  # by default, work in this process for so many seconds first: starting others takes some
 
     def __post_init__(self) -> None:
         if self.count is not None and self.count < 1:
@@ -42,6 +43,9 @@ class Workers:
         Jobs are drawn only as workers have room for them, and nothing passes through a file.
         """
         jobs, count = iter(jobs), self.count or machine.cores()
+        deadline = time.monotonic() + (0 if self.count or self.scheduler else self.patience)
+        while time.monotonic() < deadline and (next_job := list(islice(jobs, 1))):
+            yield function(shared, next_job[0])
         first = list(islice(jobs, count))
         if not first or (len(first) == 1 and not self.scheduler):
             yield from (function(shared, job) for some in (first, jobs) for job in some)
