@@ -19,7 +19,7 @@ import hashlib, os, shutil, sys
 shutil.copyfile(sys.argv[1], sys.argv[2])
 with open(sys.argv[1], "rb") as source, open(sys.argv[2], "rb") as copy:
     hashlib.file_digest(source, "sha256")
-    os.fsync(copy.fileno())
+    os.fsync(copy.fileno())  # as a conversion does
 """
 
 

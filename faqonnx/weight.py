@@ -60,13 +60,15 @@ class NumberFormat:
         if self.encoding == "sign_magnitude":
             distance = codes.astype(np.int32) - self.middle
             return np.where(distance < 0, self.sign_bit - distance, distance).astype(unsigned)
-        own = codes.astype(unsigned) & (1 << self.bits) - 1
+        own = codes.view(unsigned) if codes.itemsize * 8 == self.bits else codes.astype(unsigned) & (1 << self.bits) - 1
         return np.asarray(own if self.inverts_sign_bit == self.signed else own ^ self.sign_bit)
 
     def decode(self, stored: Array) -> Array:
         if self.encoding == "sign_magnitude":
             magnitude = (stored & self.sign_bit - 1).astype(np.int32)
             return (np.where(stored & self.sign_bit, -magnitude, magnitude) + self.middle).astype(self.dtype)
+        if self.inverts_sign_bit == self.signed and stored.itemsize * 8 == self.bits:
+            return stored.view(self.dtype)
         offset = stored ^ self.sign_bit if self.inverts_sign_bit else stored
         return (offset - self.sign_bit if self.signed else offset).astype(self.dtype)
 

@@ -117,6 +117,6 @@ class Cells:
         # Widening a tile is the slow gather: do it once, for a strip that stays small.
         for strip in blocks(len(columns), len(tiles[0]), 1 << 22):
             wide = [tile.take(columns[strip], 1) for tile in tiles]
-            for block in blocks(len(rows), strip.stop - strip.start):
+            for block in blocks(len(rows), strip.stop - strip.start, 1 << 18):
                 target[block, strip] = function(source[block, strip], *(tile.take(rows[block], 0) for tile in wide))
         return result

@@ -1,24 +1,26 @@
 """The one way from a model and a chip to a converted model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from faqonnx.chip.cells import Cells
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping import Mapping
 from faqonnx.conversion.result import Choice, Conversion, Damage, LayerConversion
+from faqonnx.conversion.rewriting import rewrite_by_tensor, rewrite_in_order
+from faqonnx.conversion.threads import in_threads
 from faqonnx.errors import InputError
 from faqonnx.files import PathLike
 from faqonnx.graph.layer import Layer
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import Network, find_network
 from faqonnx.graph.provenance import Provenance
-from faqonnx.graph.rewrite import by_tensor, write_codes
+from faqonnx.machine import cores
 from faqonnx.progress import Progress, silent
 from faqonnx.text import split_list
 from faqonnx.weight import Array
@@ -129,9 +131,13 @@ class Converter:
             raise InputError("The method calibrated needs samples. Give --data, or choose balanced, which needs none.")
         placed, layers = chip.place(self.network.weights), {layer.name: layer for layer in self.network.layers}
         cells = {name: placement.cells(chip.faultmap) for name, placement in placed.items()}
-        job = _Job(
-            chip, cells, {name: Damage.measure(layers[name], placed[name], cells[name]) for name in placed}, progress
-        )
+        # Hashing the model and measuring each layer both let go of the interpreter's lock, so they run side by side.
+        studies: list[Callable[[], Any]] = [
+            lambda: self.digest,
+            *(partial(Damage.measure, layers[name], placed[name], cells[name]) for name in placed),
+        ]
+        damages = in_threads(lambda study: study(), studies)[1:]
+        job = _Job(chip, cells, dict(zip(placed, damages, strict=True)), progress)
         path = None if output is None else Path(output)
         if method != "calibrated":
             return self._rewrite(job, method, self.network if last else self._copy(), path)
@@ -175,7 +181,7 @@ class Converter:
 
                 calibration = Calibration(network, self.holdout.fitting, self.keep)
 
-            def choose(layer: Layer) -> Array:
+            def choose(layer: Layer) -> Array | None:
                 codes, own = layer.codes(), cells[layer.name]
                 if calibration and prior and prior.can_fit(layer):
                     choice = calibration.fit(layer, own)
@@ -184,21 +190,13 @@ class Converter:
                         prior.balance(layer, codes, own, renumbering) if prior else Choice(own.nearest(codes), method)
                     )
                 reports[layer.name] = job.damages[layer.name].after(layer.name, codes, choice)
-                return choice.codes
+                return choice.codes if reports[layer.name].changed else None
 
-            # Layers that share a tensor are written together, to see if they need copies. Calibration cannot wait for that.
-            faulty = [layer for layer in network.layers if layer.name in cells]
-            groups = [[layer] for layer in faulty] if calibration else by_tensor(faulty)
-            current = {layer.name: layer for layer in faulty}
-            for done, group in enumerate(groups):
-                job.progress(f"Converting ({method})", done, len(groups))
-                changes = {current[layer.name]: choose(current[layer.name]) for layer in group}
-                if any(reports[layer.name].changed for layer in group):
-                    shared = any(layer.storage.is_shared for layer in changes)
-                    write_codes(changes)
-                    if shared and calibration:
-                        calibration.refresh(network := find_network(network.model))
-                        current = {layer.name: layer for layer in network.layers}
+            progress = partial(job.progress, f"Converting ({method})")
+            if calibration:
+                rewrite_in_order(network, cells, choose, calibration.refresh, progress)
+            else:  # the solver shares one layer out among the cores by itself
+                rewrite_by_tensor(network, cells, choose, 1 if prior else min(cores(), 4), progress)
             moved, faultmap, mapping = renumbering.moved if renumbering else 0, job.chip.faultmap, job.chip.mapping
             hardware = faultmap.name, faultmap.digest, mapping.name, mapping.keys, mapping.digest
             provenance = Provenance(

@@ -10,7 +10,7 @@ from faqonnx.weight import Array, Weight
 _NEIGHBOUR_CORRELATION = 0.7  # between inputs one tap apart
 _DOUBT = 0.25  # how far each channel's measured moments are drawn to the layer's average
 _TRUSTED_COVARIANCE = 0.85
-_FACTORS = 32
+_FACTORS = 48
 _DIRECTIONS = 64
 
 
@@ -35,7 +35,7 @@ class Moments:
         mean = samples.mean(0)
         centred = (samples - mean) / np.float32(np.sqrt(len(samples)))
         variance = np.einsum("sc,sc->c", centred, centred)
-        typical = variance.mean() + 1e-3 * np.mean(mean**2)
+        typical = typical_power(variance)[0] + 1e-3 * np.mean(mean**2)
         if not 1e-20 < typical < 1e20:
             return cls.flat(len(mean), 1)
         vectors, values = eigen(principal_factors(centred, _FACTORS))
@@ -74,6 +74,13 @@ class Moments:
             strongest.reshape(weight.groups, weight.inputs, -1),
         )
         return Curvature(*(np.ascontiguousarray(array, np.float32) for array in arrays))
+
+
+def typical_power(powers: Array) -> Array:
+    """The mean over the last axis, but for the few outlier channels that would dominate it in a transformer."""
+    return np.asarray(
+        np.minimum(powers, 4 * np.quantile(powers, 0.9, axis=-1, keepdims=True)).mean(-1, keepdims=True), np.float32
+    )
 
 
 def kernel_modes(kernel: tuple[int, ...]) -> tuple[Array, Array]:

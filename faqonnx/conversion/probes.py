@@ -17,7 +17,7 @@ from faqonnx.weight import Array
 
 _ELEMENTS = 1 << 20  # in all probes together: six pictures of 224 x 224
 _MAX_SAMPLES = 64
-_TOKENS = 512
+_TOKENS = 2048
 _OPEN_SIDE, _OPEN_LENGTH = 128, 32  # for pictures and sequences whose size the model leaves open
 _USUAL_RANGE = (-2.5, 2.5)  # of standardised data
 

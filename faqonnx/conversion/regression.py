@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from faqonnx.chip.cells import Cells
-from faqonnx.conversion.prior import principal_factors
+from faqonnx.conversion.prior import principal_factors, typical_power
 from faqonnx.conversion.solver import Curvature, Solver
 from faqonnx.weight import Array
 
@@ -35,7 +35,7 @@ class Regression:
         mean_input, mean_shortfall = averaging @ inputs, averaging @ shortfall
         inputs -= mean_input
         power = np.einsum("grk,grk->gk", inputs, inputs).reshape(groups, 1, -1, taps).mean(-1).repeat(taps, -1) / rows
-        typical = power.mean(-1, keepdims=True) + 1e-3 * power.mean() + 1e-6 * np.mean(mean_input**2) + 1e-20
+        typical = typical_power(power) + 1e-4 * power.mean() + 1e-6 * np.mean(mean_input**2) + 1e-20
         units = np.sqrt((power + typical) / 2)
         inputs /= units * np.float32(np.sqrt(rows))
         factors = principal_factors(inputs, width if width <= _EXACT_INPUTS else _RANK)

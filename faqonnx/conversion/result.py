@@ -120,5 +120,9 @@ def distance(codes: Array, others: Array) -> float:
     others = np.broadcast_to(others, codes.shape)
     if not codes.flags.c_contiguous:
         codes, others = codes.T, others.T
-    differences = (np.subtract(codes[block], others[block], dtype=np.float32).ravel() for block in blocks(*codes.shape))
-    return math.sqrt(sum(float(np.einsum("i,i", difference, difference)) for difference in differences))
+    total = 0.0
+    for block in blocks(len(codes), codes.shape[1], 1 << 18):
+        difference = codes[block].astype(np.float32)
+        difference -= others[block]
+        total += float(np.vecdot(difference, difference).sum(dtype=np.float64))
+    return math.sqrt(total)

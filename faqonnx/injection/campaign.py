@@ -78,7 +78,10 @@ def run_campaign(
     progress: Progress = silent,
 ) -> Campaign:
     """`config` is a TOML file, or its keys. A campaign that was stopped carries on where it was."""
-    pool, setup = Workers(workers, scheduler, _PATIENCE), _Setup(Config.load(config if isinstance(config, dict) else Path(config)))
+    pool, setup = (
+        Workers(workers, scheduler, _PATIENCE),
+        _Setup(Config.load(config if isinstance(config, dict) else Path(config))),
+    )
     faults = setup.draw()
     make_folder(Path(folder))
     with Store.open(Path(folder), create=True) as store:

@@ -71,13 +71,17 @@ class Engine:
         """Run one sample at a time from now on, unless the samples keep rows of their own in every layer and output."""
         if self.signature.fixed_batch or self.signature.one_by_one:
             return
-        names = [site.output for site in self.sites if site.scope is self.scope and not self.scope.is_constant(site.output)]
+        names = [
+            site.output for site in self.sites if site.scope is self.scope and not self.scope.is_constant(site.output)
+        ]
         stage = self._stages.making(sorted({*names, *self._stages.cuts, *self.outputs}), example.inputs)
         shapes = []
         if all(_has_rows(array, example.samples) for array in example.inputs.values()):
             for count in (1, 2):
                 with suppress(InputError):
-                    values = self._stages.run(stage, {name: array[:1].repeat(count, 0) for name, array in example.inputs.items()})
+                    values = self._stages.run(
+                        stage, {name: array[:1].repeat(count, 0) for name, array in example.inputs.items()}
+                    )
                     shapes.append([array.shape[1:] if _has_rows(array, count) else count for array in values.values()])
         self._stages.forget(stage)
         self.signature = replace(self.signature, one_by_one=len(shapes) < 2 or shapes[0] != shapes[1])
@@ -97,8 +101,12 @@ class Engine:
             batch, count = replace(batch, inputs=dict(values), padding=1), 2
         for stage in self._whole:
             values |= self._stages.run(stage, values)
-        separable = count > 1 and not self.signature.fixed_batch and all(_has_rows(array, count) for array in values.values())
-        room = {name: self._room(array, count, robust=True) for name, array in values.items() if name not in batch.inputs}
+        separable = (
+            count > 1 and not self.signature.fixed_batch and all(_has_rows(array, count) for array in values.values())
+        )
+        room = {
+            name: self._room(array, count, robust=True) for name, array in values.items() if name not in batch.inputs
+        }
         return Golden(batch, values, room, separable)
 
     def feature_maps(self, sites: Sequence[Site], example: Batch) -> dict[Site, Array]:
@@ -113,7 +121,9 @@ class Engine:
         values = self._stages.run(self._stages.making([site.output for site in sites], example.inputs), example.inputs)
         count = example.samples + example.padding
         if mixed := [site.name for site in sites if count > 1 and not _has_rows(values[site.output], count)]:
-            raise InputError(f"The output of {mixed[0]} mixes the samples of the fixed batch. Export the model for a batch of 1.")
+            raise InputError(
+                f"The output of {mixed[0]} mixes the samples of the fixed batch. Export the model for a batch of 1."
+            )
         return {site: np.atleast_1d(example.rows(values[site.output])[0]) for site in sites}
 
     def run(self, faults: Sequence[Fault], golden: Golden) -> Iterator[tuple[Golden, Effect]]:
@@ -154,7 +164,9 @@ class Engine:
         held += [self._by_name[patched].node.input[0]] if patched else []
         known = {*self.scope.inputs, *(name for stage in self._whole for name in stage.outputs)}
         last = stages.downstream(targets[-1:])
-        stops = [name for name in targets if name not in sources] + [cut for cut in stages.cuts if cut in last and stages.is_past(cut, targets)]
+        stops = [name for name in targets if name not in sources] + [
+            cut for cut in stages.cuts if cut in last and stages.is_past(cut, targets)
+        ]
         start = stages.making(sorted(set(held) - known), known)
         return _Route(start, stages.chain({*held, *sources, *(known - reached)}, stops), tuple(sources))
 
@@ -166,7 +178,9 @@ class Engine:
             for name in route.sources
             if name in self.scope.tensors
         }
-        start |= {name: start[name].copy() for name in route.sources if name in golden.values}  # a patch changes it in place
+        start |= {
+            name: start[name].copy() for name in route.sources if name in golden.values
+        }  # a patch changes it in place
         values, own = dict(start), dict(golden.values)
         for stage in [] if self._tolerance else route.chain:  # a tolerance covers the rounding
             values |= (made := self._stages.run(stage, values))
@@ -262,7 +276,8 @@ class Engine:
             differs |= (found != predictions(golden.values[self.outputs[0]][rows])).reshape(len(rows), -1).any(1)
         differs &= alive[rows]
         return Effect(
-            rows[differs], [output[differs] if _has_rows(output, len(rows)) else output[None].copy() for output in outputs]
+            rows[differs],
+            [output[differs] if _has_rows(output, len(rows)) else output[None].copy() for output in outputs],
         )
 
     def _cut_of(self, stage: Stage) -> str | None:

@@ -69,7 +69,8 @@ class Campaign(Result):
                 settings["faults"],
                 settings["samples"],
                 settings["accuracy"],
-                settings["chip"], settings["has_classes"],
+                settings["chip"],
+                settings["has_classes"],
                 store.totals(),
             )
 
@@ -78,11 +79,11 @@ class Campaign(Result):
         return self._tally(self.rows)
 
     def by(self, key: str | None = None) -> dict[tuple[str, Any], Tally]:
-        """For each [[faults]] table, as "1 weight", and each value of the key."""
+        """For each [[faults]] table, as "#1 weight", and each value of the key."""
         parts = defaultdict(list)
         for row in self.rows:
             if key is None or row[key] is not None:
-                parts[f"{row['group']} {row['kind']}", row[key] if key else None].append(row)
+                parts[f"#{row['group']} {row['kind']}", row[key] if key else None].append(row)
         return {name: self._tally(parts[name]) for name in (parts if key in (None, "layer") else sorted(parts))}
 
     def figures(self) -> dict[str, Any]:

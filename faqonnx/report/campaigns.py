@@ -25,7 +25,9 @@ def describe_campaigns(campaigns: Sequence["Campaign"], brief: Sequence[str] = (
             if campaign.accuracy is None
             else f"fault-free accuracy {percent(campaign.accuracy)}"
         )
-        accuracy = accuracy if campaign.has_classes else "the model has one score and no classes, so only NaN is critical"
+        accuracy = (
+            accuracy if campaign.has_classes else "the model has one score and no classes, so only NaN is critical"
+        )
         unfinished = f" of {campaign.planned:,} (UNFINISHED)" if len(campaign.rows) < campaign.planned else ""
         chip = f", on the chip {campaign.chip}" if campaign.chip else ""
         facts.append(
@@ -83,7 +85,9 @@ def campaign_figures(campaigns: Sequence["Campaign"]) -> dict[str, "Figure"]:
             }
             figures[key] = by_layer_figure("MRAD by layer", "MRAD (%)", layers, bars)
         elif curves:
-            figures[key], axes = new_plot(f"MRAD by {title}", title[0].upper() + title[1:], "MRAD (%)")
+            figures[key], axes = new_plot(
+                f"MRAD by {title}, with 95% intervals", title[0].upper() + title[1:], "MRAD (%)"
+            )
             for series, curve in curves.items():
                 (line,) = axes.plot(
                     list(curve),
@@ -93,7 +97,7 @@ def campaign_figures(campaigns: Sequence["Campaign"]) -> dict[str, "Figure"]:
                     label=literal(series, 40),
                 )
                 lows, highs = zip(*(tally.mrad_interval or (0, 0) for tally in curve.values()), strict=True)
-                axes.fill_between(list(curve), lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
+                axes.vlines(list(curve), lows, highs, color=line.get_color(), alpha=0.35, linewidth=1)
             axes.grid(alpha=0.3)
             axes.legend(frameon=False)
     return figures

@@ -113,7 +113,7 @@ def describe_sweep(result: "Sweep") -> Document:
         (curve for curve in result.curves if not curve.protected),
         key=lambda curve: -1 if curve.tolerated_rate is None else curve.tolerated_rate,
     )
-    within = f"within {result.max_drop:g} points"
+    within = f"within a {result.max_drop:g}-point drop"
     verdict = (
         f"With no layer protected, no rate tested stays {within}."
         if best.tolerated_rate is None

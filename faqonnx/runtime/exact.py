@@ -56,7 +56,9 @@ def _bind(storage: Storage, changes: dict[Layer, Array], shift: bool) -> None:
     for layer, new in changes.items():
         codes = restore(layer.steps[storage.anchor_step :], codes, new)
     # Codes of two or four bits become bytes, so that numpy can stand in for them.
-    widen = storage.chain[storage.anchor].node.op_type == "DequantizeLinear" and type_name(storage.code_type)[-1] in "24"
+    widen = (
+        storage.chain[storage.anchor].node.op_type == "DequantizeLinear" and type_name(storage.code_type)[-1] in "24"
+    )
     code_type = TensorProto.UINT8 if shift else np_dtype_to_tensor_dtype(codes.dtype) if widen else storage.code_type
     like = TensorProto(data_type=code_type, data_location=storage.tensor.data_location)
     anchor = storage.chain[storage.anchor]
@@ -67,7 +69,9 @@ def _bind(storage: Storage, changes: dict[Layer, Array], shift: bool) -> None:
         if zero is None:
             scale = anchor.scope.constant(storage.grid.scale) if node.op_type == "DequantizeLinear" else None
             zero = np.zeros(() if scale is None else scale.shape, np.int8)
-        shifted = add_initializer(anchor.scope, TensorProto(data_type=code_type), f"{name}_zero_point", _shifted(zero) if shift else zero)
+        shifted = add_initializer(
+            anchor.scope, TensorProto(data_type=code_type), f"{name}_zero_point", _shifted(zero) if shift else zero
+        )
         set_input(node, storage.anchor_zero_point, shifted)
 
 

@@ -5,7 +5,7 @@ import math
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from faqonnx.training.interpreter import as_tensor
 MAX_SAMPLES, MAX_VALUES = 200_000, 1 << 28  # they are held in memory: 1 GB
 _TEMPERATURE = 2.0
 _LABEL_WEIGHT = 0.25
+_PLAIN_SHARE = 0.25  # of the batches
 _WARM_UP = 0.05
 
 
@@ -34,6 +35,7 @@ class Example:
     inputs: dict[str, Tensor]
     labels: Tensor | None
     expected: list[Tensor]
+    label_weight: float = _LABEL_WEIGHT
 
     @classmethod
     def taught(cls, batch: Batch, teacher: Session, device: torch.device) -> "Example":
@@ -44,6 +46,26 @@ class Example:
         )
         inputs = {name: as_tensor(array).to(device) for name, array in batch.inputs.items()}
         return cls(inputs, labels, [as_tensor(output).to(device) for output in teacher.run(batch.inputs)])
+
+    @classmethod
+    def varied(cls, batch: Batch, teacher: Session, device: torch.device) -> "Example":
+        """Mostly with its samples blended, and pictures moved and mirrored, so that a few thousand are not learned by heart.
+
+        Whatever that does to a sample, the original still says what it should give. Only the labels no longer hold.
+        """
+        random = np.random.default_rng(int(torch.randint(1 << 62, ())))
+        if random.random() < _PLAIN_SHARE or any(array.dtype.kind != "f" for array in batch.inputs.values()):
+            return cls.taught(batch, teacher, device)
+        share, inputs = random.uniform(0.7, 1), {}
+        for name, array in batch.inputs.items():
+            if array.ndim == 4 and min(array.shape[1], array.shape[3]) <= 4 < array.shape[2]:
+                axes = (1, 2) if array.shape[3] < array.shape[1] else (2, 3)
+                array = np.roll(array, [round(array.shape[axis] * random.uniform(-1, 1) / 8) for axis in axes], axes)
+                array = np.flip(array, axes[1]) if random.random() < 0.5 else array
+            inputs[name] = np.asarray(
+                share * array + (1 - share) * np.roll(array, 1, 0 if array.ndim else None), order="C"
+            )
+        return replace(cls.taught(replace(batch, inputs=inputs), teacher, device), label_weight=0)
 
     def distillation_loss(self, outputs: Sequence[Tensor]) -> Tensor:
         """With labels the first output is a classifier's. Without, all float outputs should be the original's."""
@@ -57,7 +79,7 @@ class Example:
             ours, theirs = (ours + 1e-3).log(), (theirs + 1e-3).log()
         student, teacher = (functional.log_softmax(logits / _TEMPERATURE, 1) for logits in (ours, theirs))
         divergence = functional.kl_div(student, teacher, reduction="batchmean", log_target=True) * _TEMPERATURE**2
-        return divergence + _LABEL_WEIGHT * functional.cross_entropy(ours, self.labels)
+        return divergence + self.label_weight * functional.cross_entropy(ours, self.labels)
 
 
 @dataclass(frozen=True)
@@ -83,16 +105,13 @@ def pick_device(name: str | None) -> torch.device:
 def train(
     module: nn.Module,
     optimizer: torch.optim.Optimizer,
-    loss: Callable[[Batch, float], Tensor],
+    loss: Callable[[Batch], Tensor],
     judge: Callable[[], float],
     batches: Sequence[Batch],
     schedule: Schedule,
     progress: Progress,
 ) -> list[float]:
-    """Gives `judge`'s figure at the start and after each epoch, and leaves the module at the lowest of them.
-
-    `loss` is also told how much of the training is done.
-    """
+    """Gives `judge`'s figure at the start and after each epoch, and leaves the module at the lowest of them."""
     rates = [group["lr"] for group in optimizer.param_groups]
     state = _resumed(schedule)
     if state:
@@ -110,7 +129,7 @@ def train(
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min(done / _WARM_UP + 0.02, 1) * (1 + math.cos(math.pi * done)) / 2
             optimizer.zero_grad()
-            torch.autograd.backward(loss(batch, done))
+            torch.autograd.backward(loss(batch))
             if nn.utils.clip_grad_norm_(module.parameters(), 1e3).isfinite():
                 optimizer.step()
                 steps += 1

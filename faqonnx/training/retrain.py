@@ -120,8 +120,8 @@ def retrain(
             f"{original.name} has only layers that share their weights, which are not trained. Use `convert --data`."
         )
 
-    def loss(batch: Batch, _: float) -> torch.Tensor:
-        example = Example.taught(batch, teacher, place)
+    def loss(batch: Batch) -> torch.Tensor:
+        example = Example.varied(batch, teacher, place)
         return example.distillation_loss(student(example.inputs))
 
     def judge() -> float:
