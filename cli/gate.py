@@ -35,11 +35,9 @@ def gate(
     """Check an artifact for a chip. Exit code 0: passed, 1: failed, 2: could not judge."""
     inputs = [model, *(Path(value) for value in settings.values() if isinstance(value, str | Path))]
     for path in filter(None, (junit, markdown)):
-        check_output(
-            path,
-            force=path.suffix.lower() in (".xml", ".md") or (path.is_file() and not path.stat().st_size),
-            inputs=inputs,
-        )
+        if path.suffix.lower() in (".onnx", ".npz", ".data"):
+            raise InputError(f"{path} is named like a model or a fault map, and is not overwritten. Use .xml or .md.")
+        check_output(path, force=True, inputs=inputs)
     try:
         with progress_bar() as progress:
             result = faqonnx.gate(model, progress=progress, **settings)

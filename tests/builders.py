@@ -7,13 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime import quantization
 
-import faqonnx  # also turns onnxruntime's telemetry off
+import faqonnx
 from faqonnx.graph.network import find_network
-
-onnxruntime = __import__("onnxruntime", fromlist=["quantization"])
-quantization = onnxruntime.quantization
 
 
 class Graph:

@@ -35,8 +35,8 @@ class Cells:
         per_row = np.einsum("nk,k->n", (self.stuck0 | self.stuck1) > 0, np.bincount(self.input_index, None, columns))
         return int(per_row @ np.bincount(self.filter_index, None, rows))
 
-    def select(self, filters: slice | Array = slice(None), inputs: slice | Array = slice(None)) -> "Cells":
-        return replace(self, filter_index=self.filter_index[filters], input_index=self.input_index[inputs])
+    def select(self, filters: slice | Array) -> "Cells":
+        return replace(self, filter_index=self.filter_index[filters])
 
     def spread(self, tile: Array) -> Array:
         """One entry of the tile for each weight."""

@@ -131,12 +131,12 @@ class Converter:
             raise InputError("The method calibrated needs samples. Give --data, or choose balanced, which needs none.")
         placed, layers = chip.place(self.network.weights), {layer.name: layer for layer in self.network.layers}
         cells = {name: placement.cells(chip.faultmap) for name, placement in placed.items()}
-        # Hashing the model and measuring each layer both let go of the interpreter's lock, so they run side by side.
         studies: list[Callable[[], Any]] = [
-            lambda: self.digest,
-            *(partial(Damage.measure, layers[name], placed[name], cells[name]) for name in placed),
+            partial(Damage.measure, layers[name], placed[name], cells[name]) for name in placed
         ]
-        damages = in_threads(lambda study: study(), studies)[1:]
+        # External data takes as long to hash as to measure, so the two run side by side.
+        hashing: list[Callable[[], Any]] = [lambda: self.digest] if self.network.model.has_external_data else []
+        damages = in_threads(lambda study: study(), hashing + studies)[len(hashing) :]
         job = _Job(chip, cells, dict(zip(placed, damages, strict=True)), progress)
         path = None if output is None else Path(output)
         if method != "calibrated":
@@ -173,8 +173,13 @@ class Converter:
         )
         reports = {weight.name: LayerConversion(weight.name, "protected", weight.size) for weight in network.weights}
         with network.model.saved_to(path) if path else nullcontext():
+            later: set[str] = set()  # protobuf keeps every version of a tensor in memory, so each is written just once
             if renumbering:
-                renumbering.apply(network)
+                plain = (layer for layer in network.layers if all(step.moves for step in layer.steps))
+                later = {
+                    layer.name for layer in plain if method == "balanced" and renumbering.touches(layer.weight)
+                } & cells.keys()
+                renumbering.apply(network, later)
             calibration = None
             if prior and method == "calibrated" and self.holdout:
                 from faqonnx.conversion.calibrated import Calibration
@@ -183,6 +188,8 @@ class Converter:
 
             def choose(layer: Layer) -> Array | None:
                 codes, own = layer.codes(), cells[layer.name]
+                if renumbering and layer.name in later:
+                    codes = renumbering.arrange(layer.weight, codes)
                 if calibration and prior and prior.can_fit(layer):
                     choice = calibration.fit(layer, own)
                 else:
@@ -190,7 +197,7 @@ class Converter:
                         prior.balance(layer, codes, own, renumbering) if prior else Choice(own.nearest(codes), method)
                     )
                 reports[layer.name] = job.damages[layer.name].after(layer.name, codes, choice)
-                return choice.codes if reports[layer.name].changed else None
+                return choice.codes if reports[layer.name].changed or layer.name in later else None
 
             progress = partial(job.progress, f"Converting ({method})")
             if calibration:

@@ -1,5 +1,6 @@
 """Moving channels to other places, in every tensor that they run through."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,17 +37,25 @@ class Renumbering:
             return self.filters(weight)
         return self._order(self.channels.inputs.get(weight.name), weight.channels * weight.groups)
 
-    def apply(self, network: Network) -> None:
+    def apply(self, network: Network, later: Collection[str] = ()) -> None:
+        """The weights of the `later` layers are left to a caller who is about to write them anyway, and uses `arrange`."""
         model = network.model
         for name, axis, numbers in self.channels.constants:
             if self._moves(numbers):
                 tensor = network.scope.tensors[name]
                 model.write(tensor, model.read(tensor).take(self._order(numbers, len(numbers)), axis))
         for layer in network.layers:
-            if self._moves(self.channels.filters.get(layer.name)) or self._moves(self.channels.inputs.get(layer.name)):
+            if self.touches(layer.weight) and layer.name not in later:
                 moves, stored = [step for step in layer.steps if step.moves], layer.storage.read()
-                matrix = pick(apply(moves, stored), self.filters(layer.weight), self.inputs(layer.weight))
-                model.write(layer.storage.tensor, restore(moves, stored, matrix))
+                model.write(
+                    layer.storage.tensor, restore(moves, stored, self.arrange(layer.weight, apply(moves, stored)))
+                )
+
+    def touches(self, weight: Weight) -> bool:
+        return self._moves(self.channels.filters.get(weight.name)) or self._moves(self.channels.inputs.get(weight.name))
+
+    def arrange(self, weight: Weight, matrix: Array) -> Array:
+        return pick(matrix, self.filters(weight), self.inputs(weight))
 
     def _moves(self, numbers: Array | None) -> bool:
         return numbers is not None and bool((self.sources[numbers] != numbers).any())

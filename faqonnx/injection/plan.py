@@ -22,15 +22,13 @@ def sample_size(population: int, confidence: float, margin: float) -> int:
     return math.ceil(population / (1 + margin**2 * (population - 1) / (z_score(confidence) ** 2 / 4)))
 
 
-def draw_faults(
-    engine: Engine, example: Batch, groups: Sequence[Faults], seed: int, head: str | None = None
-) -> list[Fault]:
+def draw_faults(engine: Engine, example: Batch, groups: Sequence[Faults], seed: int) -> list[Fault]:
     faults: list[Fault] = []
     for number, group in enumerate(groups, 1):
         where, random = f"faults.{number}.", np.random.default_rng([seed, number])
         if group.layers is not None and not split_list(group.layers):
             raise InputError(f"{where}layers is empty. Name some, or leave the key out for all.")
-        sites = select(engine.sites, engine.scope, split_list(group.layers or ()), group.head or head, where)
+        sites = select(engine.sites, engine.scope, split_list(group.layers or ()), group.head, where)
         if isinstance(group, WeightFaults):
             faults += _weight_faults(number, group, sites, random)
         else:

@@ -19,7 +19,7 @@ from faqonnx.training.interpreter import Interpreter, as_tensor
 from faqonnx.weight import Array
 
 # Adam's step, as a share of a layer's range of codes, of a filter's norm, and of its scale.
-_CODE_RATE, _SHIFT_RATE, _GAIN_RATE = 1e-3, 3e-3, 3e-3
+_CODE_RATE, _SHIFT_RATE, _GAIN_RATE = 5e-4, 1.5e-3, 1.5e-3
 
 
 class Student(nn.Module):

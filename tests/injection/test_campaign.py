@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from builders import Graph, cnn, float_cnn, pictures, run
 from onnx import helper, numpy_helper
@@ -53,8 +54,6 @@ MODELS = {
 
 def whole(model):
     """A plain run of the whole model, a sample at a time."""
-    import onnxruntime
-
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
