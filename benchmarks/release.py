@@ -12,7 +12,7 @@ from common import CASES, FAQONNX, heading, measure, row
 import faqonnx
 from faqonnx.demo.run import MODEL, TEST_DATA
 
-CHIPS = 8
+CHIPS = 24
 
 
 def chips(folder: Path, count: int, rate: float) -> list[Path]:
