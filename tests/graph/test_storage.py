@@ -314,3 +314,19 @@ def test_nearest_leaves_all_but_the_weights_and_provenance_byte_for_byte(shared)
             layer.storage.tensor.ClearField("raw_data")
             layer.storage.tensor.ClearField("int32_data")
         assert models[0].proto.SerializeToString() == models[1].proto.SerializeToString()
+
+
+def test_each_table_of_a_fused_embedding_is_a_layer():
+    graph, ids = Graph(), np.arange(12, dtype=np.int32).reshape(2, 6)
+    tables = [graph.codes(rows, 8, dtype=np.uint8) for rows in (12, 6)]
+    gain, shift, middle = np.full(8, 228, np.uint8), np.full(8, 128, np.uint8), np.uint8(128)
+    grids = SCALE, SCALE * 2, "", SCALE, SCALE, middle, middle, "", middle, middle
+    inputs = graph.input(2, 6, dtype=np.int32), "", *tables, "", gain, shift, "", *grids
+    model = graph.model(graph.QEmbedLayerNormalization(*inputs, name="embed", outputs=2, **CONTRIB)[0])
+    converted = convert(model, CHIP).model
+    assert list(codes_of(converted)) == ["embed:word", "embed:position"]
+    assert all(reads_back(codes, CHIP) for codes in codes_of(converted).values())
+    words, positions = (layer.real().T for layer in find_network(converted).layers)
+    summed = words[ids] + positions
+    expected = (summed - summed.mean(-1, keepdims=True)) / summed.std(-1, keepdims=True)
+    assert np.allclose(run(converted, ids), expected, atol=1e-3)
