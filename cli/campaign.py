@@ -8,7 +8,7 @@ import faqonnx
 from faqonnx.report.campaigns import describe_campaigns
 
 from . import options
-from .output import present, progress_bar, summary
+from .output import present, progress_bar, show, summary
 
 
 @click.group()
@@ -28,8 +28,8 @@ def run(config: Path, output: Path | None, dry_run: bool, reports: list[Path], a
     if dry_run:
         estimate = faqonnx.estimate_campaign(config, workers=settings["workers"])
         time = f"about {timedelta(seconds=round(estimate.seconds) + 1)} on this machine"
-        _print(
-            estimate.to_json(),
+        show(
+            estimate,
             [("Faults", f"{estimate.faults:,}"), ("Samples", f"{estimate.samples:,}"), ("Time", time)],
             as_json,
         )
@@ -81,11 +81,4 @@ def replay(folder: Path, fault: int, config: Path | None, as_json: bool) -> None
     shown = figures["fault"] | {
         key: figures[key] for key in ("masked", "sdc_safe", "sdc_critical", "nan", "as_recorded")
     }
-    _print(result.to_json(), [(key, str(value)) for key, value in shown.items() if value not in (None, {})], as_json)
-
-
-def _print(json: str, facts: list[tuple[str, str]], as_json: bool) -> None:
-    if as_json:
-        click.echo(json)
-    else:
-        summary(facts)
+    show(result, [(key, str(value)) for key, value in shown.items() if value not in (None, {})], as_json)

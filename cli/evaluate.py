@@ -7,7 +7,7 @@ import faqonnx
 from faqonnx.report.document import outside_memory, percent
 
 from . import options
-from .output import progress_bar, summary
+from .output import progress_bar, show
 
 
 @click.command()
@@ -30,10 +30,8 @@ def evaluate(model: Path, data: str, as_json: bool, **settings: Any) -> None:
     """Measure a model's accuracy, with or without a chip's faults."""
     with progress_bar() as progress:
         result = faqonnx.evaluate(model, data, progress=progress, **settings)
-    if as_json:
-        click.echo(result.to_json())
-        return
-    summary(
+    show(
+        result,
         [
             ("Chip", f"{result.chip}, mapping {result.mapping}" if result.chip else "none, so no stuck bits"),
             *outside_memory(result.protected, result.float_layers),
@@ -46,5 +44,6 @@ def evaluate(model: Path, data: str, as_json: bool, **settings: Any) -> None:
             ("Cosine", "" if result.cosine is None else f"{result.cosine:.5f}"),
             ("SQNR", "" if result.sqnr_db is None else f"{result.sqnr_db:.1f} dB"),
             ("NaN or infinite", f"in the outputs of {result.nan_samples:,} samples" if result.nan_samples else ""),
-        ]
+        ],
+        as_json,
     )

@@ -36,6 +36,13 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
         say("  ".join(f"{cell:{'<' if at < left else '>'}{widths[at]}}" for at, cell in enumerate(row)).rstrip())
 
 
+def show(result: Result, facts: Iterable[Fact], as_json: bool) -> None:
+    if as_json:
+        click.echo(result.to_json())
+    else:
+        summary(facts)
+
+
 def present(result: Found, describe: Callable[[Found], Document], as_json: bool, reports: Sequence[Path]) -> None:
     for path in reports:
         faqonnx.write_report(result, path)

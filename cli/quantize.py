@@ -7,7 +7,7 @@ import faqonnx
 from faqonnx.report.document import outside_memory
 
 from . import options
-from .output import progress_bar, summary
+from .output import progress_bar, show
 
 
 @click.command()
@@ -21,15 +21,14 @@ def quantize(model: Path, data: str, as_json: bool, **settings: Any) -> None:
     """Quantize a float model, ready for convert."""
     with progress_bar() as progress:
         result = faqonnx.quantize(model, data, progress=progress, **settings)
-    if as_json:
-        click.echo(result.to_json())
-        return
-    summary(
+    show(
+        result,
         [
             ("Layers", f"{result.layers:,}, with {result.weights:,} weights of {result.bits} bits"),
             *outside_memory([], result.float_layers),
             ("Samples", f"{result.samples:,}"),
             ("SQNR", f"{result.sqnr_db:.1f} dB against the float model"),
             ("Written to", str(result.output)),
-        ]
+        ],
+        as_json,
     )

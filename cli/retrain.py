@@ -8,7 +8,7 @@ from faqonnx.report.describe import likeness
 from faqonnx.report.document import outside_memory
 
 from . import options
-from .output import progress_bar, summary
+from .output import progress_bar, show
 
 
 @click.command()
@@ -39,10 +39,8 @@ def retrain(model: Path, faultmap: Path, data: str, as_json: bool, **settings: A
     """Fine-tune a quantized model for a badly damaged chip."""
     with progress_bar() as progress:
         result = faqonnx.retrain(model, faultmap, data, progress=progress, **settings)
-    if as_json:
-        click.echo(result.to_json())
-        return
-    summary(
+    show(
+        result,
         [
             ("Chip", f"{result.provenance.chip}, mapping {result.provenance.mapping}"),
             *outside_memory(result.provenance.protected, result.float_layers),
@@ -60,5 +58,6 @@ def retrain(model: Path, faultmap: Path, data: str, as_json: bool, **settings: A
             ("Before", likeness(result.before)),
             ("After", likeness(result.after)),
             ("Written to", str(result.output)),
-        ]
+        ],
+        as_json,
     )

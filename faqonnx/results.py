@@ -2,7 +2,6 @@
 
 import json
 import math
-from abc import ABC, abstractmethod
 from dataclasses import fields, is_dataclass
 from pathlib import PurePath
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 SCHEMA = 1
 
 
-class Result(ABC):
-    @abstractmethod
+class Result:
     def figures(self) -> dict[str, Any]:
-        """The keys of the JSON object."""
+        """The keys of the JSON object: by default, every field."""
+        assert is_dataclass(self)
+        return self.named(*(field.name for field in fields(self)))
 
     def named(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}

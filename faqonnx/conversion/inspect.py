@@ -3,10 +3,9 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -60,9 +59,6 @@ class Inspection(Result):
     @property
     def matches(self) -> bool:
         return not any(comparison.different for comparison in self.comparisons)
-
-    def figures(self) -> dict[str, Any]:
-        return self.named(*(field.name for field in fields(self)))
 
 
 def inspect(

@@ -1,8 +1,7 @@
 """One random chip, and the bundled model on it with each method."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from faqonnx.chip.generate import generate_faultmap
 from faqonnx.conversion.pipeline import convert
@@ -22,9 +21,6 @@ class Demo(Result):
     unconverted: float | None
     nearest: float | None
     balanced: float | None
-
-    def figures(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def run_demo(rate: float = 0.2, seed: int = 0) -> Demo:

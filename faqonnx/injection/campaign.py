@@ -19,7 +19,7 @@ from faqonnx.graph.provenance import Provenance
 from faqonnx.injection.config import Config
 from faqonnx.injection.engine import Engine, Golden
 from faqonnx.injection.faults import Fault
-from faqonnx.injection.outcomes import CRITICAL, MASKED, NAN, SAFE, Outcomes
+from faqonnx.injection.outcomes import Outcomes
 from faqonnx.injection.plan import draw_faults
 from faqonnx.injection.statistics import Campaign
 from faqonnx.injection.store import Store
@@ -46,9 +46,6 @@ class Estimate(Result):
     samples: int
     seconds: float
 
-    def figures(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @dataclass(frozen=True)
 class Replay(Result):
@@ -57,14 +54,7 @@ class Replay(Result):
     as_recorded: bool | None  # None if the campaign has not finished this fault
 
     def figures(self) -> dict[str, Any]:
-        counts = np.bincount(self.outcomes.codes, minlength=4).tolist()
-        flips = {each.tensor: int(each.mask().sum()) for each in self.fault.flips}
-        tally = {
-            "masked": counts[MASKED],
-            "sdc_safe": counts[SAFE],
-            "sdc_critical": counts[CRITICAL] + counts[NAN],
-            "nan": counts[NAN],
-        }
+        flips, tally = {each.tensor: each.count for each in self.fault.flips}, self.outcomes.counts()
         arrays = {"outcomes": self.outcomes.codes.tolist(), "predictions": self.outcomes.predictions.tolist()}
         return {"fault": asdict(self.fault) | {"flips": flips}, "as_recorded": self.as_recorded} | tally | arrays
 
@@ -80,7 +70,7 @@ def run_campaign(
     """`config` is a TOML file, or its keys. A campaign that was stopped carries on where it was."""
     pool, setup = (
         Workers(workers, scheduler, _PATIENCE),
-        _Setup(Config.load(config if isinstance(config, dict) else Path(config))),
+        _Setup(Config.load(config)),
     )
     faults = setup.draw()
     make_folder(Path(folder))
@@ -109,7 +99,7 @@ def run_campaign(
 
 def estimate_campaign(config: ConfigSource, *, workers: int | None = None) -> Estimate:
     """Checks the config, and times a few of its faults on one batch."""
-    setup = _Setup(Config.load(config if isinstance(config, dict) else Path(config)))
+    setup = _Setup(Config.load(config))
     faults, engine, seconds = setup.draw(), setup.bench.engine, 0.0
     golden = engine.golden(setup.example)
     for _, alike in groupby(faults, lambda fault: fault.group):
@@ -131,9 +121,7 @@ def replay_fault(folder: PathLike, fault: int, config: ConfigSource | None = Non
     """Run one recorded fault alone. `config` is needed only if the model or data has moved."""
     with Store.open(Path(folder)) as store:
         settings, recorded, wanted = store.settings, store.outcomes(fault), store.fault(fault)
-    setup = _Setup(
-        Config.load(settings["config"] if config is None else config if isinstance(config, dict) else Path(config))
-    )
+    setup = _Setup(Config.load(settings["config"] if config is None else config))
     setup.require_same(settings, folder)
     outcomes = Outcomes.joined(
         [setup.bench.work((*shard, [(fault, wanted)]))[1][0][1] for shard in setup.shards(settings["shard"])]

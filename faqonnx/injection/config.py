@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from faqonnx.errors import InputError
+from faqonnx.files import PathLike
 from faqonnx.settings import read_toml, validated
 from faqonnx.text import split_list
 
@@ -104,8 +105,9 @@ class Config(_Closed):
     faults: Annotated[list[dict[str, Any]], Field(min_length=1)]
 
     @classmethod
-    def load(cls, source: Path | dict[str, Any]) -> "Config":
+    def load(cls, source: PathLike | dict[str, Any]) -> "Config":
         """With its paths made to start from the file's folder."""
+        source = source if isinstance(source, dict) else Path(source)
         keys, folder = (source, Path()) if isinstance(source, dict) else (read_toml(source, "campaign"), source.parent)
         try:
             config = validated(cls, keys)

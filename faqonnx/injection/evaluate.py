@@ -1,7 +1,7 @@
 """A model's accuracy, on healthy hardware or on one faulty chip."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from faqonnx.chip.faultmap import FaultMap
@@ -39,9 +39,6 @@ class Evaluation(Result):
     protected: list[str] = field(default_factory=list)
     float_layers: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-    def figures(self) -> dict[str, Any]:
-        return self.named(*(field.name for field in fields(self)))
 
 
 def evaluate(
@@ -88,7 +85,7 @@ def evaluate(
 
         session = FaultyRun(network.model, chip, feature_faults, seed, dataset)
         flips = session.faults[0].flips
-        values = sum(int(each.mask().sum()) for each in flips)
+        values = sum(each.count for each in flips)
         hit = f"Bit {session.faults[0].bit} is flipped in {values:,} values of {len(flips)} feature maps."
         hardware["notes"] = [*hardware.get("notes", []), hit if flips else "One bit of one weight is faulty."]
     original = None if reference is None else Session.exact(Model.load(reference), provider=provider)

@@ -20,6 +20,10 @@ class Flips:
     def of(cls, tensor: str, mask: Array) -> "Flips":
         return cls(tensor, mask.shape, zlib.compress(np.packbits(mask).tobytes(), 1))
 
+    @property
+    def count(self) -> int:
+        return int(self.mask().sum())
+
     def mask(self) -> Array:
         bits = np.frombuffer(zlib.decompress(self.packed), np.uint8)
         return np.unpackbits(bits, count=int(np.prod(self.shape))).reshape(self.shape)

@@ -39,6 +39,15 @@ class Outcomes:
             int((classes == batch.labels).sum() - (expected[:, 0] == batch.labels).sum()),
         )
 
+    def counts(self) -> dict[str, int]:
+        counts = np.bincount(self.codes, minlength=4).tolist()
+        return {
+            "masked": counts[MASKED],
+            "sdc_safe": counts[SAFE],
+            "sdc_critical": counts[CRITICAL] + counts[NAN],
+            "nan": counts[NAN],
+        }
+
     @classmethod
     def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
         codes, classes = (np.concatenate([getattr(part, name) for part in parts]) for name in ("codes", "predictions"))

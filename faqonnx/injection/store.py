@@ -12,7 +12,7 @@ import numpy as np
 
 from faqonnx.errors import InputError, blame
 from faqonnx.injection.faults import Fault, Flips
-from faqonnx.injection.outcomes import CRITICAL, MASKED, NAN, SAFE, Outcomes
+from faqonnx.injection.outcomes import Outcomes
 
 FORMAT_VERSION = 1
 FILE_NAME = "campaign.sqlite"
@@ -95,14 +95,7 @@ class Store:
     def add(self, first_sample: int, results: Iterable[tuple[int, Outcomes]]) -> None:
         with self._connection as connection:
             for number, outcomes in results:
-                counts = np.bincount(outcomes.codes, minlength=4).tolist()
-                figures = (
-                    counts[MASKED],
-                    counts[SAFE],
-                    counts[CRITICAL] + counts[NAN],
-                    counts[NAN],
-                    outcomes.correct_change,
-                )
+                figures = *outcomes.counts().values(), outcomes.correct_change
                 blobs = outcomes.codes.tobytes(), outcomes.predictions.astype("<i4").tobytes()
                 connection.execute(
                     "INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",

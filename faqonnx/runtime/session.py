@@ -1,7 +1,7 @@
 """Running a model under onnxruntime."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,12 +52,11 @@ class Session:
             )
         if provider not in self._session.get_providers():
             raise InputError(f"The provider {provider} is installed but did not start. Check its device and libraries.")
-        self.outputs = [output.name for output in model.proto.graph.output]
 
     @classmethod
-    def exact(cls, model: Model, change: Change | None = None, *, provider: str = CPU, threads: int = 0) -> "Session":
+    def exact(cls, model: Model, change: Change | None = None, *, provider: str = CPU) -> "Session":
         unsigned = find_provider(provider) == CPU and host_saturates()
-        session = cls(exact_copy(model, change, unsigned=unsigned), provider=provider, threads=threads)
+        session = cls(exact_copy(model, change, unsigned=unsigned), provider=provider)
         session._source = None if change else model
         return session
 
@@ -66,9 +65,9 @@ class Session:
         assert self._source, "only an exact session without faults can travel"
         return Session.exact, (self._source,)
 
-    def run(self, inputs: Mapping[str, Array], outputs: Sequence[str] | None = None) -> list[Array]:
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         with blame(f"{self.name} does not run on this data", "Check the data's shapes and values.", Exception):
-            return list(self._session.run(outputs, inputs))
+            return list(self._session.run(None, inputs))
 
 
 def find_provider(name: str) -> str:
