@@ -29,7 +29,9 @@ from faqonnx.injection.store import Store
 from faqonnx.runtime.signature import Signature
 
 sys.path.append(str(Path(__file__).parents[1] / "models"))
-from resnet import ResNet, as_onnx, pretrained
+from build import RECIPES, load_weights
+from export import as_onnx
+from resnet import ResNet
 
 SAMPLES = {"ResNet-20": 256, "ResNet-18": 16}
 PEER_FAULTS = 8
@@ -40,7 +42,9 @@ FAULTS = {
 
 
 def folded(name: str) -> nn.Module:
-    network = pretrained("resnet18") if name == "ResNet-18" else ResNet([3, 3, 3], classes=10).eval()
+    network = (RECIPES["resnet18"].network(1000) if name == "ResNet-18" else ResNet([3, 3, 3], 10, small=True)).eval()
+    if name == "ResNet-18":
+        load_weights(network, RECIPES["resnet18"].weights, will_train=False)
     for parent in list(network.modules()):
         children = list(parent.named_children())
         for (first, convolution), (second, norm) in pairwise(children):

@@ -5,7 +5,7 @@ python models/digits.py
 
 import numpy as np
 import torch
-from resnet import as_onnx
+from export import as_onnx
 from sklearn.datasets import load_digits
 from torch import nn
 
