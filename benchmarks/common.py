@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+RECIPES = Path(__file__).resolve().parents[1] / "models"
+CACHE = Path(os.environ.get("FAQONNX_CACHE") or Path.home() / ".cache" / "faqonnx")
 FAQONNX = [sys.executable, "-m", "faqonnx_cli"]
 
 
@@ -25,6 +27,12 @@ CASES = {
     "ResNet-18": Case(SHARED / "models/resnet18_imagenet.qdq.onnx", *_IMAGENET),
     "MobileNetV2": Case(SHARED / "models/mobilenetv2_imagenet.qdq.onnx", *_IMAGENET),
 }
+
+
+def built(name: str, data: Path) -> tuple[Path, Path]:
+    """A network of models/build.py, as float and int8."""
+    subprocess.run([sys.executable, RECIPES / "build.py", name, "--data", data], check=True, stdout=subprocess.DEVNULL)
+    return CACHE / f"{name}.onnx", CACHE / f"{name}.int8.onnx"
 
 
 def measure(command: list[object], repeats: int = 5) -> tuple[float, float]:

@@ -14,6 +14,12 @@ from .output import progress_bar, show
 @options.model
 @options.data("The samples to judge by")
 @options.classes
+@click.option(
+    "--tail",
+    type=options.FILE,
+    metavar="MODEL",
+    help="The tail, if MODEL is a head. A split model's folder needs none.",
+)
 @options.faultmap(required=False)
 @options.hardware(fallback="as the model records, or tpu")
 @click.option(

@@ -9,6 +9,7 @@ import click
 import faqonnx
 from faqonnx.errors import InputError
 
+from .bottleneck import bottleneck
 from .campaign import campaign
 from .convert import convert
 from .demo import demo
@@ -16,17 +17,34 @@ from .evaluate import evaluate
 from .faultmap import faultmap
 from .fleet import fleet
 from .gate import gate
+from .harden import harden
 from .inspect import inspect
 from .output import say
 from .quantize import quantize
 from .retrain import retrain
+from .split import split
 from .sweep import sweep
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[demo, convert, evaluate, faultmap, quantize, retrain, inspect, gate, sweep, fleet, campaign],
+    commands=[
+        demo,
+        convert,
+        evaluate,
+        faultmap,
+        quantize,
+        retrain,
+        inspect,
+        gate,
+        sweep,
+        fleet,
+        campaign,
+        split,
+        bottleneck,
+        harden,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(faqonnx.__version__, prog_name="faqonnx")

@@ -80,11 +80,14 @@ def buffer(default: int | None) -> Decorator:
     )
 
 
-def training(epochs: int) -> Decorator:
+def training(epochs: int, batch_size: int) -> Decorator:
     return together(
         click.option("--epochs", default=epochs, show_default=True, help="Passes over the data."),
         click.option(
-            "--batch-size", default=64, show_default=True, help="Samples per step, if the model leaves that open."
+            "--batch-size",
+            default=batch_size,
+            show_default=True,
+            help="Samples per step, if the model leaves that open.",
         ),
         click.option("--speed", default=1.0, show_default=True, help="A factor on the learning rates."),
         click.option("--seed", default=0, show_default=True, help="The same seed gives the same model."),
@@ -108,6 +111,9 @@ reports = click.option(
     callback=_checked_reports,
     metavar="FILE.html",
     help="Write a self-contained page; or, for .png or .svg, its plots. May be repeated.",
+)
+test_data = click.option(
+    "--test-data", metavar="DATA", help="Samples to judge the result by.  [default: a tenth of --data]"
 )
 calibration_data = click.option(
     "--calibration-data", metavar="DATA", help="Samples for the calibrated method, apart from --data."

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import faqonnx
-from faqonnx.report.describe import likeness
+from faqonnx.report.describe import held_back_losses, likeness
 from faqonnx.report.document import outside_memory
 
 from . import options
@@ -18,7 +18,7 @@ from .output import progress_bar, show
 @options.classes
 @options.output("The retrained model.")
 @options.hardware()
-@options.training(epochs=5)
+@options.training(epochs=5, batch_size=64)
 @click.option(
     "--without-faq",
     "faq",
@@ -45,10 +45,7 @@ def retrain(model: Path, faultmap: Path, data: str, as_json: bool, **settings: A
             ("Chip", f"{result.provenance.chip}, mapping {result.provenance.mapping}"),
             *outside_memory(result.provenance.protected, result.float_layers),
             ("Data", f"{result.samples:,} samples, of which {result.after.samples:,} were held back"),
-            (
-                "Held-back loss",
-                ", ".join(f"{loss:.4g}" for loss in result.losses) + " (at the start, and after each epoch)",
-            ),
+            held_back_losses(result.losses),
             (
                 "Kept",
                 f"epoch {result.best_epoch}, trained on {result.device}"

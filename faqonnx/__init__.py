@@ -20,14 +20,21 @@ if TYPE_CHECKING:
     from faqonnx.conversion.quantize import Quantization as Quantization
     from faqonnx.conversion.quantize import quantize as quantize
     from faqonnx.conversion.result import Conversion as Conversion
+    from faqonnx.conversion.split import Cuts as Cuts
+    from faqonnx.conversion.split import Splitting as Splitting
+    from faqonnx.conversion.split import list_cuts as list_cuts
+    from faqonnx.conversion.split import split as split
     from faqonnx.demo.run import run_demo as run_demo
     from faqonnx.errors import InputError as InputError
     from faqonnx.graph.model import Model as Model
+    from faqonnx.graph.split import SplitModel as SplitModel
     from faqonnx.injection.campaign import estimate_campaign as estimate_campaign
     from faqonnx.injection.campaign import replay_fault as replay_fault
     from faqonnx.injection.campaign import run_campaign as run_campaign
     from faqonnx.injection.evaluate import Evaluation as Evaluation
     from faqonnx.injection.evaluate import evaluate as evaluate
+    from faqonnx.injection.harden import Hardening as Hardening
+    from faqonnx.injection.harden import harden as harden
     from faqonnx.injection.statistics import Campaign as Campaign
     from faqonnx.injection.statistics import Campaigns as Campaigns
     from faqonnx.release.checks import Limits as Limits
@@ -40,36 +47,48 @@ if TYPE_CHECKING:
     from faqonnx.report.chip_plots import plot_faultmap as plot_faultmap
     from faqonnx.report.write import write_report as write_report
     from faqonnx.runtime.dataset import Dataset as Dataset
+    from faqonnx.runtime.link import Link as Link
+    from faqonnx.training.bottleneck import Bottleneck as Bottleneck
+    from faqonnx.training.bottleneck import bottleneck as bottleneck
     from faqonnx.training.fault_aware import make_fault_aware as make_fault_aware
     from faqonnx.training.retrain import Retraining as Retraining
     from faqonnx.training.retrain import retrain as retrain
 
 # Each name is imported on first use, so that a command pays only for the libraries that it needs.
 _MODULES = {
+    "Bottleneck": "training.bottleneck",
     "Campaign": "injection.statistics",
     "Campaigns": "injection.statistics",
     "Conversion": "conversion.result",
+    "Cuts": "conversion.split",
     "Dataset": "runtime.dataset",
     "Evaluation": "injection.evaluate",
     "FaultMap": "chip.faultmap",
     "Fleet": "release.fleet",
+    "Hardening": "injection.harden",
     "InputError": "errors",
     "Inspection": "conversion.inspect",
     "Limits": "release.checks",
+    "Link": "runtime.link",
     "Mapping": "chip.mapping",
     "Model": "graph.model",
     "Quantization": "conversion.quantize",
     "Retraining": "training.retrain",
+    "SplitModel": "graph.split",
+    "Splitting": "conversion.split",
     "Sweep": "release.sweep",
     "Verdict": "release.gate",
+    "bottleneck": "training.bottleneck",
     "convert": "conversion.pipeline",
     "estimate_campaign": "injection.campaign",
     "evaluate": "injection.evaluate",
     "fleet": "release.fleet",
     "gate": "release.gate",
     "generate_faultmap": "chip.generate",
+    "harden": "injection.harden",
     "import_faultmap": "chip.testlog",
     "inspect": "conversion.inspect",
+    "list_cuts": "conversion.split",
     "make_fault_aware": "training.fault_aware",
     "merge_faultmaps": "chip.generate",
     "plot_faultmap": "report.chip_plots",
@@ -78,6 +97,7 @@ _MODULES = {
     "retrain": "training.retrain",
     "run_campaign": "injection.campaign",
     "run_demo": "demo.run",
+    "split": "conversion.split",
     "sweep": "release.sweep",
     "write_report": "report.write",
 }

@@ -57,13 +57,6 @@ class Holdout:
         step = max(math.ceil(len(self.fingerprints) / MAX_SAMPLES), math.ceil(values / MAX_VALUES))
         return Holdout(self.dataset, self.fitting[::step], self.held[::step], self.expected[::step])
 
-    def check_labels(self) -> None:
-        """That any labels are classes of the model."""
-        scores, example = Scores(self.dataset), self.held[0].rows(self.expected[0][0])[:1]
-        for batch in self.fitting + self.held:
-            if batch.labels is not None:
-                scores.add(replace(batch, padding=0), [example.repeat(batch.samples, 0)])
-
     def likeness(self, model: Model) -> Likeness:
         session, scores = Session.exact(model), Scores(self.dataset)
         for batch, expected in zip(self.held, self.expected, strict=True):

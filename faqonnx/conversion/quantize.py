@@ -18,10 +18,13 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from faqonnx.errors import InputError, blame
 from faqonnx.files import PathLike
+from faqonnx.graph.builder import with_opset
 from faqonnx.graph.cut import ancestors
+from faqonnx.graph.metadata import read_names
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
 from faqonnx.graph.operators import OPERATORS
+from faqonnx.graph.provenance import HARDENED_KEY
 from faqonnx.graph.scope import Scope
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
@@ -69,6 +72,10 @@ def quantize(
     network = find_network(original)
     if network.layers or network.refusals:
         raise InputError(f"{original.name} is quantized already. Give the float model, or go on to `faqonnx convert`.")
+    if read_names(original, HARDENED_KEY) is not None:
+        raise InputError(
+            f"{original.name} is hardened, and its guards would be rounded too. Quantize first, then harden."
+        )
     if not network.float_layers:
         network.require_weights()
     samples = 0
@@ -118,11 +125,7 @@ def quantize(
 def _simplified(model: Model, opset: int, folder: Path) -> Path:
     """With constants and batch normalisation folded into the weights, which would otherwise stay in float."""
     raw, simple = folder / "float.onnx", folder / "simple.onnx"
-    Model.load(model).save(raw)
-    if model.opset() < opset:
-        proto = onnx.version_converter.convert_version(onnx.load(raw), opset)
-        proto.ir_version = max(proto.ir_version, onnx.helper.find_min_ir_version_for(list(proto.opset_import), True))
-        onnx.save(proto, raw)
+    with_opset(model, opset).save(raw)
     options = SessionOptions()
     options.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath, options.log_severity_level = str(simple), 4

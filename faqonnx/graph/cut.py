@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from faqonnx.graph.model import Model
 from faqonnx.graph.scope import Scope
@@ -23,24 +23,33 @@ def ancestors(scope: Scope, outputs: Iterable[str], given: Collection[str] = ())
     return [node for node in scope.ordered if id(node) in nodes], names
 
 
-def extract(scope: Scope, examples: Mapping[str, Array], outputs: Sequence[str]) -> Model:
-    """The model that makes `outputs` from tensors like the examples, of any size. It takes only those that it needs."""
-    nodes, names = ancestors(scope, outputs, examples)
+def part(scope: Scope, inputs: Iterable[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> Model:
+    """The model that makes `outputs` from `inputs`."""
+    given = {value.name: value for value in inputs}
+    nodes, names = ancestors(scope, [value.name for value in outputs], given)
     source = scope.model.proto
     proto = ModelProto(
         ir_version=max(source.ir_version, 4), opset_import=source.opset_import, functions=source.functions
     )
     proto.graph.name = source.graph.name
     proto.graph.node.extend(nodes)
-    for name in sorted(names):
-        if name in examples:
-            element = helper.np_dtype_to_tensor_dtype(examples[name].dtype)
-            proto.graph.input.append(helper.make_tensor_value_info(name, element, [None] * examples[name].ndim))
-        elif name in scope.tensors and name not in scope.producers:
-            proto.graph.initializer.append(scope.tensors[name])
-    for name in outputs:
-        proto.graph.output.add(name=name)
+    proto.graph.input.extend(given.values())
+    proto.graph.output.extend(outputs)
+    stored = names & scope.tensors.keys() - scope.producers.keys()
+    proto.graph.initializer.extend(scope.tensors[name] for name in sorted(stored - given.keys()))
+    proto.graph.sparse_initializer.extend(each for each in source.graph.sparse_initializer if each.values.name in names)
     return scope.model.with_proto(proto)
+
+
+def extract(scope: Scope, examples: Mapping[str, Array], outputs: Sequence[str]) -> Model:
+    """The model that makes `outputs` from tensors like the examples, of any size. It takes only those that it needs."""
+    inputs = (
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(examples[name].dtype), [None] * examples[name].ndim
+        )
+        for name in sorted(ancestors(scope, outputs, examples)[1] & examples.keys())
+    )
+    return part(scope, inputs, [ValueInfoProto(name=name) for name in outputs])
 
 
 def prune(model: Model) -> None:

@@ -15,6 +15,7 @@ from faqonnx.errors import InputError, blame
 from faqonnx.files import PathLike, check_output, temporary_file, written_whole
 from faqonnx.weight import Array
 
+HEAD_FILE, TAIL_FILE = "head.onnx", "tail.onnx"  # in the folder of a split model
 MAX_FILE_BYTES = 1 << 31  # protobuf's own limit
 MAX_ELEMENTS = 1 << 33
 _CHUNK = 1 << 22
@@ -31,7 +32,7 @@ class Model:
         self.path = path
         self._data_files = data_files
         self._spill: str | None = None  # the location that takes rewritten external tensors
-        self._origin: Model | None = None  # keeps alive the temporary files that a copy still reads
+        self._origins: list[Model] = []  # keeps alive the temporary files that a copy still reads
 
     @classmethod
     def load(cls, source: "ModelSource") -> "Model":
@@ -50,8 +51,16 @@ class Model:
     def with_proto(self, proto: ModelProto) -> "Model":
         """Another graph over the same external data."""
         model = Model(proto, self.path, dict(self._data_files))
-        model._origin = self if self._data_files else None
+        model._origins = [self] if self._data_files else []
         return model
+
+    def adopt_data(self, other: "Model") -> None:
+        """Let the other model's external tensors be read from this one, to which they are about to move."""
+        for tensor in other._external():
+            location, offset, length = _extent(tensor)
+            self._data_files[f"adopted/{location}"] = other._data_files[location]
+            _point(tensor, f"adopted/{location}", offset, length)
+        self._origins.append(other)
 
     @property
     def name(self) -> str:
@@ -213,6 +222,8 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def _parse(path: Path) -> ModelProto:
+    if (path / HEAD_FILE).is_file():
+        raise InputError(f"{path} is a split model, and this takes one file. Give its head, {path / HEAD_FILE}.")
     with blame(f"Cannot read the model {path}", "Check the path.", OSError):
         if path.stat().st_size >= MAX_FILE_BYTES:
             raise InputError(f"{path} is over 2 GB, more than an ONNX file can hold. Save it with external data.")

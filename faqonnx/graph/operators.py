@@ -161,3 +161,8 @@ OPAQUE_PREFIXES = (
     "QLinearConv", "TransposeMatMul", "FusedMatMul", "SparseToDenseMatMul", "PackedAttention", "AttnLSTM",
     "LongformerAttention", "DecoderAttention", "DecoderMaskedSelfAttention", "CausalConv",
 )  # fmt: skip
+
+# The input that holds the zero point of a quantized output, and so gives its type.
+OUTPUT_ZERO_POINTS = {"QuantizeLinear": 2, "QLinearConcat": 1, "QGemm": 8} | dict.fromkeys(
+    ("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 7
+)

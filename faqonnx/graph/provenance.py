@@ -1,17 +1,15 @@
-"""The record, in a converted model's metadata, of what it was made from and for."""
+"""The record, in a model's metadata, of what it was made from and for."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from faqonnx import __version__
-from faqonnx.errors import InputError, blame
+from faqonnx.graph.metadata import read_names, read_record, write_names, write_record
 from faqonnx.graph.model import Model
 
-FORMAT_VERSION = 1
-KEY = "faqonnx"
+KEY, HARDENED_KEY, _FITTED_KEY = "faqonnx", "faqonnx.hardened", "faqonnx.fitted"
 
 
 @dataclass(frozen=True)
@@ -31,21 +29,22 @@ class Provenance:
 
     @classmethod
     def read(cls, model: Model) -> "Provenance | None":
-        text = next((entry.value for entry in model.proto.metadata_props if entry.key == KEY), None)
-        if text is None:
-            return None
-        problem = f"{model.name}: the record of its conversion is damaged"
-        with blame(problem, "Convert the original again.", ValueError, KeyError, TypeError, RecursionError):
-            record = json.loads(text)
-            if record["format"] != FORMAT_VERSION:
-                raise InputError(f"{model.name} was converted by a later faqonnx. Upgrade faqonnx to read it.")
-            return cls(**{field.name: record[field.name] for field in fields(cls)})
+        return read_record(model, KEY, lambda record: cls(**{field.name: record[field.name] for field in fields(cls)}))
 
     def fitted_on(self, fingerprints: Sequence[str]) -> "Provenance":
         samples = " ".join(dict.fromkeys([*self.data_samples.split(), *fingerprints]))
         return replace(self, data_sha256=hashlib.sha256(samples.encode()).hexdigest(), data_samples=samples)
 
     def write(self, model: Model) -> None:
-        entries = model.proto.metadata_props
-        entry = next((entry for entry in entries if entry.key == KEY), None) or entries.add(key=KEY)
-        entry.value = json.dumps({"format": FORMAT_VERSION, **asdict(self)})
+        write_record(model, KEY, asdict(self))
+
+
+def fitted_samples(model: Model) -> set[str]:
+    """The fingerprints of all that the model was calibrated, trained or hardened on."""
+    record = Provenance.read(model)
+    return {*(record.data_samples.split() if record else ()), *(read_names(model, _FITTED_KEY) or ())}
+
+
+def record_fitted(model: Model, fingerprints: Sequence[str]) -> None:
+    if fingerprints:
+        write_names(model, _FITTED_KEY, dict.fromkeys([*(read_names(model, _FITTED_KEY) or ()), *fingerprints]))

@@ -144,14 +144,14 @@ class Scope:
         while root.parent:
             root = root.parent
         name, count = stem, 1
-        while name in root._names:
+        while name in root.names:
             count += 1
             name = f"{stem}_{count}"
-        root._names.add(name)
+        root.names.add(name)
         return name
 
     @cached_property
-    def _names(self) -> set[str]:
+    def names(self) -> set[str]:
         return {
             name
             for scope in self.scopes()

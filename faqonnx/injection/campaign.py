@@ -15,7 +15,8 @@ from faqonnx.chip.chip import Chip
 from faqonnx.errors import InputError
 from faqonnx.files import PathLike, make_folder
 from faqonnx.graph.model import Model
-from faqonnx.graph.provenance import Provenance
+from faqonnx.graph.provenance import fitted_samples
+from faqonnx.graph.split import load_whole
 from faqonnx.injection.config import Config
 from faqonnx.injection.engine import Engine, Golden
 from faqonnx.injection.faults import Fault
@@ -162,7 +163,7 @@ class _Bench:
 
 class _Setup:
     def __init__(self, config: Config) -> None:
-        self.config, model = config, Model.load(config.model)
+        self.config, model = config, load_whole(config.model, config.tail)
         if config.faultmap is None and (config.mapping or config.protect):
             raise InputError("The keys mapping and protect describe a faulty chip, but none is given. Add faultmap.")
         chip = recorded_chip(model, config.faultmap, config.mapping, config.protect)[0] if config.faultmap else None
@@ -174,9 +175,9 @@ class _Setup:
         self.example = next(self.batches())
 
     def batches(self) -> Iterator[Batch]:
-        record, left = Provenance.read(self.bench.model), self.config.samples
+        left = self.config.samples
         stream = self.dataset.batches(self.bench.engine.signature, self.config.batch_size)
-        for batch in refuse_fitted(stream, set(record.data_samples.split() if record else ()), self.dataset.name):
+        for batch in refuse_fitted(stream, fitted_samples(self.bench.model), self.dataset.name):
             if left is not None and batch.samples >= left:
                 labels = None if batch.labels is None else batch.labels[:left]
                 yield replace(batch, labels=labels, samples=left, padding=batch.padding + batch.samples - left)

@@ -92,6 +92,7 @@ _KINDS: dict[str, type[Faults]] = {"weight": WeightFaults, "feature": FeatureFau
 class Config(_Closed):
     version: Literal[1] = 1
     model: str
+    tail: str | None = None
     data: str
     preprocess: str | None = None
     classes: str | None = None
@@ -114,7 +115,9 @@ class Config(_Closed):
             config.groups()
         except InputError as error:
             raise InputError(f"{'The campaign' if isinstance(source, dict) else source}: {error}") from error
-        paths = {key: value for key in ("model", "data", "classes", "faultmap") if (value := getattr(config, key))}
+        paths = {
+            key: value for key in ("model", "tail", "data", "classes", "faultmap") if (value := getattr(config, key))
+        }
         paths |= {
             key: value for key in ("preprocess", "mapping") if (value := getattr(config, key)) and Path(value).suffix
         }

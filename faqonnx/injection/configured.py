@@ -5,7 +5,7 @@ from typing import Any
 from faqonnx.chip.chip import Chip
 from faqonnx.errors import InputError
 from faqonnx.graph.model import Model
-from faqonnx.graph.provenance import Provenance
+from faqonnx.graph.provenance import fitted_samples
 from faqonnx.injection.config import faults_from
 from faqonnx.injection.engine import Engine
 from faqonnx.injection.plan import draw_faults
@@ -19,7 +19,7 @@ class FaultyRun:
     ) -> None:
         group, self._engine = faults_from(faults, "--feature-faults: "), Engine(model, chip)
         self._engine.settle(next(dataset.batches(self._engine.signature)))
-        self.signature, self.provenance = self._engine.signature, Provenance.read(model)
+        self.signature, self.fitted = self._engine.signature, fitted_samples(model)
         self.faults = draw_faults(self._engine, next(dataset.batches(self.signature)), [group], abs(seed))
         if len(self.faults) != 1:
             raise InputError(

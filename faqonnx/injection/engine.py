@@ -13,6 +13,7 @@ import numpy as np
 
 from faqonnx.chip.chip import Chip
 from faqonnx.errors import InputError
+from faqonnx.graph.flow import downstream
 from faqonnx.graph.model import Model
 from faqonnx.injection.faults import Fault
 from faqonnx.injection.patch import can_patch, channel_patch
@@ -156,14 +157,16 @@ class Engine:
 
     def _route(self, place: _Place) -> _Route:
         (targets, patched), stages = place, self._stages
-        reached = stages.downstream(targets)
+        reached = downstream(self.scope, targets)
         sources = [
-            name for name in targets if name not in stages.downstream([other for other in targets if other != name])
+            name
+            for name in targets
+            if name not in downstream(self.scope, [other for other in targets if other != name])
         ]
         held = stages.beside(reached, sources) + [name for name in sources if name not in self.scope.tensors]
         held += [self._by_name[patched].node.input[0]] if patched else []
         known = {*self.scope.inputs, *(name for stage in self._whole for name in stage.outputs)}
-        last = stages.downstream(targets[-1:])
+        last = downstream(self.scope, targets[-1:])
         stops = [name for name in targets if name not in sources] + [
             cut for cut in stages.cuts if cut in last and stages.is_past(cut, targets)
         ]

@@ -8,8 +8,8 @@ from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping import Mapping
 from faqonnx.errors import InputError
 from faqonnx.files import PathLike
-from faqonnx.graph.model import Model, ModelSource
-from faqonnx.graph.network import find_network
+from faqonnx.graph.model import ModelSource
+from faqonnx.graph.split import SplitSource, load_whole, on_device
 from faqonnx.injection.stuck import on_chip, recorded_chip
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
@@ -42,13 +42,14 @@ class Evaluation(Result):
 
 
 def evaluate(
-    model: ModelSource,
+    model: SplitSource,
     data: DataSource,
     *,
+    tail: ModelSource | None = None,
     faultmap: FaultMap | PathLike | None = None,
     feature_faults: str | dict[str, Any] | None = None,
     seed: int = 0,
-    reference: ModelSource | None = None,
+    reference: SplitSource | None = None,
     mapping: Mapping | PathLike | None = None,
     protect: str | Sequence[str] | None = None,
     preprocess: PathLike | None = None,
@@ -59,12 +60,13 @@ def evaluate(
 ) -> Evaluation:
     """Run a model, with the weights that the chip would read if `faultmap` is given. `reference` runs without faults.
 
+    A split model is a folder, or a head with its `tail`; faults reach only the head.
     `feature_faults` is one fault, in the keys of a campaign. `mapping` and `protect` default to what a converted model records.
     """
     provider, dataset, network = (
         find_provider(provider),
         Dataset.load(data, preprocess, classes),
-        find_network(Model.load(model)),
+        on_device(load_whole(model, tail)),
     )
     hardware: dict[str, Any] = {"float_layers": network.float_layers}
     chip = None
@@ -88,7 +90,7 @@ def evaluate(
         values = sum(each.count for each in flips)
         hit = f"Bit {session.faults[0].bit} is flipped in {values:,} values of {len(flips)} feature maps."
         hardware["notes"] = [*hardware.get("notes", []), hit if flips else "One bit of one weight is faulty."]
-    original = None if reference is None else Session.exact(Model.load(reference), provider=provider)
+    original = None if reference is None else Session.exact(load_whole(reference), provider=provider)
     bench = Bench(dataset, original, batch_size=batch_size)
     scores = bench.score(session, progress)
     top1, top5 = (None if (hits := scores.correct(top)) is None else float(hits.mean()) for top in (1, 5))

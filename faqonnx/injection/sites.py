@@ -17,7 +17,8 @@ from faqonnx.graph.layer import Layer
 from faqonnx.graph.model import Model
 from faqonnx.graph.network import find_network
 from faqonnx.graph.operators import OPERATORS
-from faqonnx.graph.scope import Scope, input_name, label, operator
+from faqonnx.graph.scope import Scope, attribute, input_name, label, operator
+from faqonnx.graph.split import on_device
 from faqonnx.graph.steps import apply, restore
 from faqonnx.graph.storage import MOVES
 from faqonnx.injection.stuck import read_back
@@ -111,6 +112,13 @@ class Site:
     def channel_axis(self) -> int:
         return 0 if "Conv" in self.node.op_type else -1
 
+    def filter_axis(self, shape: tuple[int, ...]) -> int | None:
+        """The axis that runs over the filters, in a whole output of this shape; None if none surely does."""
+        axis = 1 if "Conv" in self.node.op_type and not attribute(self.node, "channels_last") else -1
+        on_left = self.scope.is_constant(self.node.input[0]) and (axis == 1 or "Gather" not in self.node.op_type)
+        filters = [self.layer.weight.filters] if self.layer else self.scope.home(self.fed).tensors[self.fed].dims
+        return axis if len(shape) > 1 and not on_left and shape[axis] in filters else None
+
     @cached_property
     def _codes(self) -> Array:
         assert self.layer
@@ -138,7 +146,7 @@ class Site:
 
 def find_sites(model: Model, chip: Chip | None) -> tuple[Scope, list[Site]]:
     """The private copy, with any chip's faults in force, and its layers in graph order."""
-    network = find_network(model)
+    network = on_device(model)
     if network.refusals or not (network.layers or network.float_layers):
         network.require_weights()
     on_chip = read_back(network, chip) if chip else lambda _: None
@@ -160,8 +168,9 @@ def find_sites(model: Model, chip: Chip | None) -> tuple[Scope, list[Site]]:
             cells.get(layer.name),
         )
         for layer in private.layers
+        if layer.name in originals
     ]
-    floats = set(private.float_layers)
+    floats = set(network.float_layers)
     order: dict[int, int] = {}
     for scope, node in private.scope.walk():
         order[id(node)] = len(order)

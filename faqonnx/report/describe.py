@@ -165,3 +165,13 @@ def describe_fleet(result: "Fleet") -> Document:
         "Chips", [["Chip", "", "Method", "Fault rate", "Accuracy", "Points lost", "Agreement"], *rows], 3, brief=False
     )
     return Document("Fleet", verdict, result.passed and methods.total() > 0, facts, [table])
+
+
+def judged_on(samples: int) -> Fact:
+    if not samples:
+        return "Judged on", "nothing: that takes a whole model, and samples that it was not fitted on (--test-data)"
+    return "Judged on", f"{samples:,} other samples, without faults"
+
+
+def held_back_losses(losses: list[float]) -> Fact:
+    return "Held-back loss", ", ".join(f"{loss:.4g}" for loss in losses) + " (at the start, and after each epoch)"

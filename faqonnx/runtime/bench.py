@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator
 from typing import Protocol
 
-from faqonnx.graph.provenance import Provenance
 from faqonnx.progress import Progress, silent
 from faqonnx.runtime.dataset import Batch, Dataset, prefetched
 from faqonnx.runtime.fingerprints import fingerprints, refuse_fitted
@@ -20,7 +19,7 @@ class Runner(Protocol):
     """A session, or something that runs like one."""
 
     signature: Signature
-    provenance: Provenance | None
+    fitted: set[str]  # the fingerprints of samples that must not judge it
 
     def run(self, inputs: dict[str, Array], /) -> list[Array]: ...
 
@@ -67,8 +66,7 @@ class Bench:
 
     def _batches(self, session: Runner) -> Iterator[Batch]:
         signature = session.signature.shared_with(self.reference.signature) if self.reference else session.signature
-        fitted = session.provenance.data_samples if session.provenance else ""
-        return refuse_fitted(self.dataset.batches(signature, self._batch_size), set(fitted.split()), self.dataset.name)
+        return refuse_fitted(self.dataset.batches(signature, self._batch_size), session.fitted, self.dataset.name)
 
     def _reference_outputs(self, place: int, batch: Batch) -> list[Array] | None:
         if place < len(self._kept):

@@ -102,7 +102,12 @@ class Dataset:
                 raise InputError(
                     f"{self.name} is over {MAX_HELD_BYTES >> 20} MiB, too much to send to workers. Give fewer samples."
                 )
-        return Dataset(replace(self.source, chunks=_Held(batches), files=()))
+        return self.holding(batches)
+
+    def holding(self, batches: list[Batch]) -> "Dataset":
+        """Some of its own batches, in memory."""
+        samples = sum(batch.samples for batch in batches)
+        return Dataset(replace(self.source, chunks=_Held(batches), files=(), samples=samples))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (Dataset.load, self.origin) if self.origin else (Dataset, (self.source,))

@@ -1,7 +1,8 @@
 """Judging a model's outputs against labels, and against a reference model's outputs."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -163,3 +164,11 @@ def wilson_interval(share: float, count: float, confidence: float = 0.95) -> Int
     z = z_score(confidence)
     centre, spread = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
     return max((centre - spread) / (1 + z * z / count), 0.0), min((centre + spread) / (1 + z * z / count), 1.0)
+
+
+def check_labels(dataset: Dataset, batches: Sequence[Batch], example: Array) -> None:
+    """That any labels are classes of a model whose first output has rows like the example's."""
+    scores = Scores(dataset)
+    for batch in batches:
+        if batch.labels is not None:
+            scores.add(replace(batch, padding=0), [example[:1].repeat(batch.samples, 0)])

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from faqonnx.errors import InputError, blame
 from faqonnx.graph.model import Model
 from faqonnx.graph.network import find_network
-from faqonnx.graph.provenance import Provenance
+from faqonnx.graph.provenance import fitted_samples
 from faqonnx.machine import cores
 from faqonnx.runtime.exact import Change, exact_copy
 from faqonnx.runtime.signature import Signature
@@ -28,7 +28,7 @@ class Session:
     def __init__(self, model: Model, *, provider: str = CPU, threads: int = 0) -> None:
         self.name = model.name
         self._source: Model | None = None
-        self.signature, self.provenance = Signature.of(model), Provenance.read(model)
+        self.signature, self.fitted = Signature.of(model), fitted_samples(model)
         provider = find_provider(provider)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # failures arrive as exceptions
@@ -64,6 +64,12 @@ class Session:
         """A worker makes its own, to suit its processor."""
         assert self._source, "only an exact session without faults can travel"
         return Session.exact, (self._source,)
+
+    @cached_property
+    def output_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        """As far as onnxruntime infers them. An unknown rank gives no axes."""
+        outputs = self._session.get_outputs()
+        return {each.name: tuple(size if isinstance(size, int) else None for size in each.shape) for each in outputs}
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         with blame(f"{self.name} does not run on this data", "Check the data's shapes and values.", Exception):

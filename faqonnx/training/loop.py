@@ -105,13 +105,16 @@ def pick_device(name: str | None) -> torch.device:
 def train(
     module: nn.Module,
     optimizer: torch.optim.Optimizer,
-    loss: Callable[[Batch], Tensor],
+    loss: Callable[[Batch, float], Tensor],
     judge: Callable[[], float],
     batches: Sequence[Batch],
     schedule: Schedule,
     progress: Progress,
 ) -> list[float]:
-    """Gives `judge`'s figure at the start and after each epoch, and leaves the module at the lowest of them."""
+    """Gives `judge`'s figure at the start and after each epoch, and leaves the module at the lowest of them.
+
+    `loss` is also told how much of the training is done, from 0 to 1.
+    """
     rates = [group["lr"] for group in optimizer.param_groups]
     state = _resumed(schedule)
     if state:
@@ -129,7 +132,7 @@ def train(
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min(done / _WARM_UP + 0.02, 1) * (1 + math.cos(math.pi * done)) / 2
             optimizer.zero_grad()
-            torch.autograd.backward(loss(batch))
+            torch.autograd.backward(loss(batch, done))
             if nn.utils.clip_grad_norm_(module.parameters(), 1e3).isfinite():
                 optimizer.step()
                 steps += 1

@@ -276,6 +276,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Identity": lambda _, x: x,
     "Dropout": lambda _, x, *rest: x,
     "LeakyRelu": lambda on, x: functional.leaky_relu(x, on("alpha", 0.01)),
+    "ThresholdedRelu": lambda on, x: functional.threshold(x, on("alpha", 1.0), 0),
     "PRelu": lambda _, x, slope: torch.where(x < 0, x * slope, x),
     "Elu": lambda on, x: functional.elu(x, on("alpha", 1.0)),
     "HardSigmoid": lambda on, x: (x * on("alpha", 0.2) + on("beta", 0.5)).clamp(0, 1),
@@ -344,8 +345,3 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         on.code_range,
     ),
 }
-
-# The input that holds the zero point of a quantized output, and so gives its type.
-OUTPUT_ZERO_POINTS = {"QuantizeLinear": 2, "QLinearConcat": 1, "QGemm": 8} | dict.fromkeys(
-    ("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 7
-)

@@ -24,6 +24,7 @@ from faqonnx.graph.provenance import Provenance
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
 from faqonnx.runtime.dataset import Batch, Dataset, DataSource
+from faqonnx.runtime.metrics import check_labels
 from faqonnx.runtime.session import Session
 from faqonnx.training.interpreter import Interpreter, as_tensor
 from faqonnx.training.loop import MAX_SAMPLES, MAX_VALUES, Example, Schedule, pick_device, train
@@ -89,7 +90,7 @@ def retrain(
     if path:
         original.check_output(path, force=force, inputs=chip.files + dataset.files)
     holdout, teacher = Holdout.draw(dataset, original, MAX_SAMPLES, MAX_VALUES), Session.exact(original)
-    holdout.check_labels()
+    check_labels(dataset, holdout.fitting + holdout.held, holdout.held[0].rows(holdout.expected[0][0]))
     converter.holdout = holdout.smaller()
     identity = [
         converter.digest,
@@ -120,7 +121,7 @@ def retrain(
             f"{original.name} has only layers that share their weights, which are not trained. Use `convert --data`."
         )
 
-    def loss(batch: Batch) -> torch.Tensor:
+    def loss(batch: Batch, _: float) -> torch.Tensor:
         example = Example.varied(batch, teacher, place)
         return example.distillation_loss(student(example.inputs))
 

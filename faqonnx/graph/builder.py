@@ -1,0 +1,68 @@
+"""Adding nodes and outputs to a model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from onnx import ValueInfoProto, helper, numpy_helper, version_converter
+
+from faqonnx.errors import blame
+from faqonnx.graph.model import Model
+from faqonnx.graph.scope import Scope
+from faqonnx.weight import Array
+
+
+class Builder:
+    """Nodes go to the end of the main graph; `sort` puts each after those that it depends on."""
+
+    def __init__(self, model: Model, prefix: str = "") -> None:
+        self.model, self.prefix, self.scope = model, prefix, Scope(model)
+
+    def add(
+        self, operator: str, *inputs: str | Array | np.generic, name: str = "", output: str = "", **attributes: Any
+    ) -> str:
+        """Gives the node's output. An array among the inputs is stored."""
+        name = self.scope.unused_name(self.prefix + (name or operator))
+        names = [
+            each if isinstance(each, str) else self._store(f"{name}.{slot}", each) for slot, each in enumerate(inputs)
+        ]
+        output = output or self.scope.unused_name(f"{name}_output")
+        self.scope.graph.node.append(helper.make_node(operator, names, [output], name, **attributes))
+        return output
+
+    def sort(self) -> None:
+        ordered = Scope(self.model).ordered
+        del self.scope.graph.node[:]
+        self.scope.graph.node.extend(ordered)
+
+    def _store(self, stem: str, values: Array | np.generic) -> str:
+        tensor = numpy_helper.from_array(np.asarray(values), self.scope.unused_name(stem))
+        self.scope.graph.initializer.append(tensor)
+        return tensor.name
+
+
+def with_opset(model: Model, opset: int) -> Model:
+    """A copy that has at least this opset, and to which initializers can be added."""
+    copy = Model.load(model)
+    if model.opset() < opset:
+        with blame(f"Cannot raise {model.name} to opset {opset}", "Export it with that opset.", Exception):
+            copy.proto = version_converter.convert_version(copy.proto, opset)
+        copy.proto.ir_version = max(
+            copy.proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
+        )
+    if (
+        model.proto.ir_version < 4
+    ):  # there every initializer is an input too; later, that would keep it from being folded
+        scope = Scope(copy)
+        inputs = [value for value in scope.graph.input if value.name in scope.inputs]
+        del scope.graph.input[:]
+        scope.graph.input.extend(inputs)
+        copy.proto.ir_version = max(copy.proto.ir_version, 4)
+    return copy
+
+
+def with_outputs(model: Model, names: Iterable[str]) -> Model:
+    """A copy that gives these tensors after its own outputs."""
+    copy = Model.load(model)
+    copy.proto.graph.output.extend(ValueInfoProto(name=name) for name in names)
+    return copy

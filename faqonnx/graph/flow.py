@@ -1,0 +1,71 @@
+"""Where a graph is narrow enough to cut.
+
+Constants and DequantizeLinear are free: they belong to whichever side reads them, which keeps onnxruntime's integer
+kernels, and lets codes cross instead of floats.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from onnx import NodeProto
+
+from faqonnx.graph.cut import ancestors
+from faqonnx.graph.scope import Scope, operator
+
+
+def is_free(scope: Scope, node: NodeProto) -> bool:
+    return operator(node) == "DequantizeLinear" or scope.is_constant(node.output[0])
+
+
+def held_for(scope: Scope, name: str) -> list[str]:
+    """What must be at hand for free nodes to make this tensor."""
+    node = scope.producers.get(name)
+    if scope.is_constant(name):
+        return []
+    if node is not None and operator(node) == "DequantizeLinear" and all(use.node for use in scope.users(name)):
+        return [held for source in node.input if source for held in held_for(scope, source)]
+    return [name]
+
+
+def downstream(scope: Scope, names: Collection[str]) -> set[str]:
+    """These tensors, and all that depend on them."""
+    reached = set(names)
+    for node in scope.ordered:
+        if not reached.isdisjoint(scope.needs(node)):
+            reached.update(filter(None, node.output))
+    return reached
+
+
+def narrows(scope: Scope, layers: Collection[int]) -> Iterator[tuple[str, NodeProto]]:
+    """Each tensor through which alone all earlier layers (nodes, by id) reach the outputs, and the node next to run."""
+    nodes = [node for node in scope.ordered if not is_free(scope, node)]
+    last_use = {
+        held: place for place, node in enumerate(nodes) for name in scope.needs(node) for held in held_for(scope, name)
+    }
+    for output in scope.graph.output:
+        source = scope.producers.get(output.name)
+        last_use[source.input[0] if source and operator(source) == "DequantizeLinear" else output.name] = len(nodes)
+    after_layers = downstream(scope, [name for node in nodes if id(node) in layers for name in node.output if name])
+    live: set[str] = set()
+    for place, node in enumerate(nodes):
+        live = {name for name in live if last_use.get(name, -1) >= place}
+        if len(live) == 1:
+            yield next(iter(live)), node
+        live |= after_layers.intersection(node.output)
+
+
+def crossing(scope: Scope, cut: Sequence[str]) -> list[str]:
+    """What the rest of the graph takes from the inputs and from the nodes that make the cut."""
+    nodes, _ = ancestors(scope, cut)
+    before = {*scope.inputs, *(name for node in nodes if not is_free(scope, node) for name in node.output if name)}
+    _, needed = ancestors(scope, [output.name for output in scope.graph.output], before)
+    return sorted(needed & before)
+
+
+def as_codes(scope: Scope, name: str) -> str:
+    """The codes that stand for a tensor of a QDQ model; otherwise the tensor itself."""
+    source, readers = scope.producers.get(name), [use.node for use in scope.users(name)]
+    if source is not None and operator(source) == "DequantizeLinear":
+        return source.input[0]
+    if len(readers) == 1 and readers[0] is not None and operator(readers[0]) == "QuantizeLinear":
+        return readers[0].output[0]
+    return name

@@ -1,0 +1,149 @@
+"""Making a model withstand faults in its arithmetic."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from faqonnx.errors import InputError
+from faqonnx.files import PathLike
+from faqonnx.graph.builder import Builder, with_opset, with_outputs
+from faqonnx.graph.cut import prune
+from faqonnx.graph.metadata import read_names, write_names
+from faqonnx.graph.model import Model
+from faqonnx.graph.provenance import HARDENED_KEY, record_fitted
+from faqonnx.graph.scope import Scope, operator
+from faqonnx.graph.split import LOWEST, LinkFormat, SplitModel, SplitSource, is_split, load_whole
+from faqonnx.injection.guards import Extent, fix_link_range, insert_guard
+from faqonnx.injection.sites import Site, find_sites, select
+from faqonnx.progress import Progress, silent
+from faqonnx.results import Result
+from faqonnx.runtime.bench import Bench
+from faqonnx.runtime.dataset import Batch, Dataset, DataSource
+from faqonnx.runtime.reserve import Reserve
+from faqonnx.runtime.session import Session
+from faqonnx.text import split_list
+
+MAX_SAMPLES, MAX_VALUES = 4096, 1 << 26  # 445 pictures of 224 x 224
+_OPSET = 11  # for Round
+_TIMING_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Hardening(Result):
+    """The accuracies and the agreement are without faults, on samples that nothing was fitted on; None if there are none."""
+
+    model: Model | SplitModel = field(repr=False)
+    guarded: list[str]
+    unguarded: list[str]  # chosen, but with an output that is in a subgraph, constant or infinite
+    saturating_link: bool
+    samples: int
+    test_samples: int
+    accuracy_before: float | None
+    accuracy_after: float | None
+    agreement: float | None
+    seconds_before: float  # for each sample
+    seconds_after: float
+    output: Path | None
+
+    def figures(self) -> dict[str, Any]:
+        return self.named(*(name for name in vars(self) if name != "model"))
+
+
+def harden(
+    model: SplitSource,
+    data: DataSource,
+    output: PathLike | None = None,
+    *,
+    layers: str | Sequence[str] = (),
+    test_data: DataSource | None = None,
+    preprocess: PathLike | None = None,
+    classes: PathLike | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Hardening:
+    """Guard each layer's output, or those of `layers`; of a split model, the head's. `data` sets the ranges.
+
+    The result is judged on `test_data`, or else on a tenth of `data` that is set aside.
+    """
+    original = SplitModel.load(model) if is_split(model) else load_whole(model)
+    head = original.head if isinstance(original, SplitModel) else original
+    if read_names(head, HARDENED_KEY) is not None:
+        raise InputError(f"{head.name} is hardened already. Harden the original, with all the layers that you want.")
+    whole, test = load_whole(original), None if test_data is None else Dataset.load(test_data, preprocess, classes)
+    reserve = Reserve.draw(whole, Dataset.load(data, preprocess, classes), test, MAX_SAMPLES, MAX_VALUES)
+    if output is not None:
+        original.check_output(output, force=force, inputs=[*reserve.files, *head.files])
+
+    builder = Builder(with_opset(head, _OPSET))
+    scope, sites = find_sites(builder.model, None)
+    sites = select(sites, scope, split_list(layers), None, "--")
+    reachable = {
+        site.output: site
+        for site in sites
+        if site.scope is scope and site.output and not scope.is_constant(site.output)
+    }
+    ranged = scope.producers.get(LOWEST) if LinkFormat.read(head) else None
+    latent = [ranged.input[0]] if ranged is not None and operator(ranged) == "ReduceMin" else []
+    extents = _measure(builder.model, dict.fromkeys(latent) | reachable, reserve.fitting, progress)
+    for tensor in filter(extents.__contains__, reachable):
+        insert_guard(builder, tensor, extents[tensor])
+    if latent:
+        fix_link_range(builder, extents[latent[0]].ends.min(), extents[latent[0]].ends.max())
+    builder.sort()
+    prune(builder.model)
+    guarded = [site.name for site in sites if site.output in reachable and site.output in extents]
+    write_names(builder.model, HARDENED_KEY, guarded)
+    record_fitted(builder.model, reserve.fingerprints)
+
+    result = replace(original, head=builder.model) if isinstance(original, SplitModel) else builder.model
+    before, after = Session.exact(whole), Session.exact(load_whole(result))
+    judged: tuple[int, float | None, float | None, float | None] = 0, None, None, None
+    if reserve.judging and (
+        result is not builder.model or not LinkFormat.read(head)
+    ):  # a lone head gives no answer to judge
+        bench = Bench(reserve.judging, before)
+        scores = bench.score(after, progress)
+        judged = scores.samples, bench.expected.accuracy, scores.accuracy, scores.agreement
+    seconds = _run_times([before, after], max(reserve.fitting, key=lambda batch: batch.samples))
+    if output is not None:
+        result.save(output, force=force)
+    unguarded, path = (
+        [site.name for site in sites if site.name not in guarded],
+        None if output is None else Path(output),
+    )
+    return Hardening(
+        result, guarded, unguarded, bool(latent), len(reserve.fingerprints), *judged, seconds[0], seconds[1], path
+    )
+
+
+def _measure(
+    model: Model, tensors: dict[str, Site | None], batches: list[Batch], progress: Progress
+) -> dict[str, Extent]:
+    """Of those tensors that stay finite."""
+    own = [output.name for output in Scope(model).graph.output]
+    watched = with_outputs(model, [name for name in tensors if name not in own])
+    session, extents = Session.exact(watched), dict[str, Extent]()
+    for done, batch in enumerate(batches):
+        progress("Measuring ranges", done, len(batches))
+        values = dict(zip(session.output_shapes, session.run(batch.inputs), strict=True))
+        for name, site in tensors.items():
+            if name not in extents:
+                extents[name] = Extent.like(values[name], site.filter_axis(values[name].shape) if site else None)
+            extents[name].add(values[name], done % 2)
+    return {name: extent for name, extent in extents.items() if np.isfinite(extent.ends).all()}
+
+
+def _run_times(sessions: list[Session], batch: Batch) -> list[float]:
+    """Each one's best. They take turns, so that other work on the machine slows all alike."""
+    rounds: list[list[float]] = []
+    while len(rounds) < 3 or (np.sum(rounds) < _TIMING_SECONDS and len(rounds) < 200):
+        rounds.append([])
+        for session in sessions:
+            start = time.perf_counter()
+            session.run(batch.inputs)
+            rounds[-1].append(time.perf_counter() - start)
+    return list((np.min(rounds, 0) / (batch.samples + batch.padding)).tolist())
