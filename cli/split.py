@@ -41,7 +41,8 @@ def split(model: Path, at: tuple[str, ...], output: Path | None, force: bool, as
     else:
         rows = [(" + ".join(cut.tensors), _kinds(cut), f"{cut.bytes:,}", f"{cut.head_share:.1%}") for cut in found.cuts]
         table([("Tensor", "Type", "Bytes sent", "Head's work"), *rows], left=2)
-        say(f"\nThe input has {found.input_bytes:,} bytes a sample.")
+        say()
+        say(f"The input has {found.input_bytes:,} bytes a sample.")
 
 
 def _kinds(cut: "Cut") -> str:

@@ -21,7 +21,7 @@ from mobilenet import mobilenetv2
 from resnet import ResNet
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from training import augmented, train
+from training import train
 from vgg import alexnet, vgg
 
 import faqonnx
@@ -31,6 +31,7 @@ from faqonnx.graph.model import Model
 
 CACHE = Path(os.environ.get("FAQONNX_CACHE") or Path.home() / ".cache" / "faqonnx")
 IMAGENET_CLASSES = 1000
+_CALIBRATION_SAMPLES = 512
 _TIMM_VGG = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3", "head.fc": "classifier.6"}
 
 
@@ -107,18 +108,14 @@ def build(name: str, data: Path | None = None, weights: str | None = None, epoch
     network = recipe.network(recipe.classes)
     if weights:
         load_weights(network, weights, will_train=epochs > 0)
-    calibration = cached_cifar(data, "train", recipe.classes) if small else data
-    test = cached_cifar(data, "test", recipe.classes) if small else None
-    if epochs:
-        with np.load(calibration) as arrays:
-            train(
-                network,
-                torch.from_numpy(arrays["images"]),
-                torch.from_numpy(arrays["labels"]),
-                epochs,
-                recipe.rate,
-                augmented,
-            )
+    calibration, test = data, None
+    if small:
+        training, test = (cached_cifar(data, part, recipe.classes) for part in ("train", "test"))
+        with np.load(training) as arrays:
+            images, labels = arrays["images"], arrays["labels"]
+        calibration = {"images": images[:_CALIBRATION_SAMPLES]}
+        if epochs:
+            train(network, torch.from_numpy(images), torch.from_numpy(labels), epochs, recipe.rate)
     files = {"float": CACHE / f"{name}.onnx", "int8": CACHE / f"{name}.int8.onnx"}
     Model.load(as_onnx(network.eval(), 3, *[32 if small else 224] * 2)).save(files["float"], force=True)
     faqonnx.quantize(files["float"], calibration, files["int8"], preprocess="imagenet", force=True)

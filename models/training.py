@@ -1,7 +1,5 @@
 """Training a classifier of small pictures."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,9 +18,7 @@ def augmented(pictures: Tensor) -> Tensor:
     return ((mirrored - _MEAN) / _DEVIATION).contiguous(memory_format=torch.channels_last)
 
 
-def train(
-    network: nn.Module, samples: Tensor, labels: Tensor, epochs: int, rate: float, prepare: Callable[[Tensor], Tensor]
-) -> None:
+def train(network: nn.Module, pictures: Tensor, labels: Tensor, epochs: int, rate: float) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     bfloat16 = torch.cuda.is_bf16_supported() if device == "cuda" else torch.ops.mkldnn._is_mkldnn_bf16_supported()
     network.to(device, memory_format=torch.channels_last).train()
@@ -35,7 +31,9 @@ def train(
         total = 0.0
         for batch in torch.randperm(len(labels)).tensor_split(steps):
             with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
-                loss = functional.cross_entropy(network(prepare(samples[batch]).to(device)), labels[batch].to(device))
+                loss = functional.cross_entropy(
+                    network(augmented(pictures[batch]).to(device)), labels[batch].to(device)
+                )
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
