@@ -1,11 +1,15 @@
 """What the benchmarks share: the networks and data in ../shared, and timing whole processes."""
 
 import os
+import re
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 RECIPES = Path(__file__).resolve().parents[1] / "models"
@@ -57,3 +61,13 @@ def row(*cells: object) -> None:
 def heading(*names: str) -> None:
     row(*names)
     row(*["---"] * len(names))
+
+
+def english() -> list[str]:
+    """Sentences that every Python has, those of its language reference, in a fixed random order."""
+    text = " ".join(" ".join(topics.values()).split())
+    return (
+        np.random.default_rng(0)
+        .permutation(sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,]{30,250}\.", text))))
+        .tolist()
+    )

@@ -5,11 +5,10 @@ pip install huggingface_hub && python benchmarks/transformer.py
 
 import re
 from pathlib import Path
-from pydoc_data.topics import topics
 from statistics import mean
 
 import numpy as np
-from common import heading, row
+from common import english, heading, row
 from huggingface_hub import hf_hub_download
 
 import faqonnx
@@ -20,9 +19,6 @@ CALIBRATION, TEST, SEEDS = 256, 100, range(2)
 
 
 def sentences() -> list[dict[str, np.ndarray]]:
-    """English that every Python has: the prose of its language reference."""
-    text = " ".join(" ".join(topics.values()).split())
-    plain = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,]{30,250}\.", text)))
     vocabulary = Path(hf_hub_download(REPOSITORY, "vocab.txt")).read_text("utf-8").splitlines()
     numbers = {piece: number for number, piece in enumerate(vocabulary)}
 
@@ -31,10 +27,7 @@ def sentences() -> list[dict[str, np.ndarray]]:
         end = next(end for end in range(len(word), 0, -1) if mark + word[:end] in numbers)
         return [numbers[mark + word[:end]], *(pieces(word[end:], "##") if word[end:] else [])]
 
-    words = (
-        ["[CLS]", *re.findall(r"\w+|[,.]", sentence.lower()), "[SEP]"]
-        for sentence in np.random.default_rng(0).permutation(plain)
-    )
+    words = (["[CLS]", *re.findall(r"\w+|[,.]", sentence.lower()), "[SEP]"] for sentence in english())
     tokens = [np.array([[number for word in sentence for number in pieces(word)]]) for sentence in words]
     return [{"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in tokens]
 
