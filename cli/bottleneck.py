@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import faqonnx
-from faqonnx.report.describe import held_back_losses, judged_on
+from faqonnx.report.describe import judged_on, training_facts
 from faqonnx.report.document import percent
 
 from . import options
@@ -42,12 +42,15 @@ def bottleneck(model: Path, at: str, data: str, as_json: bool, **settings: Any) 
                 "Link",
                 f"{result.kind}, {result.link_shape}" + ("" if result.beta is None else f", beta {result.beta:g}"),
             ),
-            ("Trained on", f"{result.samples:,} samples, on {result.device}"),
-            held_back_losses(result.losses),
+            ("Trained on", f"{result.samples:,} samples"),
+            *training_facts(result.losses, result.best_epoch, result.device),
             judged_on(result.test_samples),
             ("Top-1", "" if result.accuracy is None else accuracies),
             ("Agreement", percent(result.agreement)),
-            ("Sent", f"{result.bytes_per_sample:,.0f} bytes a sample; a plain cut would send {result.cut_bytes:,}"),
+            (
+                "Sent",
+                f"{result.bytes_per_sample:,.0f} bytes a sample; input {result.input_bytes:,}, plain cut {result.cut_bytes:,}",
+            ),
             ("Written to", str(result.output)),
         ],
         as_json,

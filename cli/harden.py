@@ -38,7 +38,7 @@ def harden(model: Path, data: str, layers: tuple[str, ...], as_json: bool, **set
             ("Ranges from", f"{result.samples:,} samples"),
             judged_on(result.test_samples),
             ("Top-1", "" if result.accuracy_after is None else accuracies),
-            ("Agreement", percent(result.agreement)),
+            ("Agreement", percent(result.agreement, result.agreement_interval)),
             ("Run time", f"{before:.3g} ms a sample before, {after:.3g} after ({after / before - 1:+.0%})"),
             ("Written to", str(result.output)),
         ],

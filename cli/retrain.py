@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import faqonnx
-from faqonnx.report.describe import held_back_losses, likeness
+from faqonnx.report.describe import likeness, training_facts
 from faqonnx.report.document import outside_memory
 
 from . import options
@@ -45,13 +45,7 @@ def retrain(model: Path, faultmap: Path, data: str, as_json: bool, **settings: A
             ("Chip", f"{result.provenance.chip}, mapping {result.provenance.mapping}"),
             *outside_memory(result.provenance.protected, result.float_layers),
             ("Data", f"{result.samples:,} samples, of which {result.after.samples:,} were held back"),
-            held_back_losses(result.losses),
-            (
-                "Kept",
-                f"epoch {result.best_epoch}, trained on {result.device}"
-                if result.best_epoch
-                else "the start: no epoch did better",
-            ),
+            *training_facts(result.losses, result.best_epoch, result.device),
             ("Before", likeness(result.before)),
             ("After", likeness(result.after)),
             ("Written to", str(result.output)),

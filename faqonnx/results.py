@@ -11,9 +11,9 @@ SCHEMA = 1
 
 class Result:
     def figures(self) -> dict[str, Any]:
-        """The keys of the JSON object: by default, every field."""
+        """The keys of the JSON object: by default, every field that `repr` shows."""
         assert is_dataclass(self)
-        return self.named(*(field.name for field in fields(self)))
+        return self.named(*(field.name for field in fields(self) if field.repr))
 
     def named(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}

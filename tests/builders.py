@@ -156,3 +156,11 @@ def float_digits():
         graph.conv(graph.Relu(graph.conv(graph.input("n", 1, 8, 8, name="input"), 1, 8, name="first")), 8, 8)
     )
     return graph.model(graph.Gemm(graph.Flatten(hidden), graph.floats(10, 512), graph.floats(10), transB=1), opset=17)
+
+
+def lstm_classifier():
+    """Seven steps of five values. Only the last state is read."""
+    graph = Graph()
+    steps = graph.Transpose(graph.input("n", 7, 5), perm=[1, 0, 2])
+    _, state = graph.LSTM(steps, graph.floats(1, 16, 5), graph.floats(1, 16, 4), hidden_size=4, outputs=2, name="lstm")
+    return graph.model(graph.MatMul(graph.Squeeze(state, np.array([0])), graph.floats(4, 3)))

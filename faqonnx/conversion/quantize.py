@@ -20,11 +20,10 @@ from faqonnx.errors import InputError, blame
 from faqonnx.files import PathLike
 from faqonnx.graph.builder import with_opset
 from faqonnx.graph.cut import ancestors
-from faqonnx.graph.metadata import read_names
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
 from faqonnx.graph.operators import OPERATORS
-from faqonnx.graph.provenance import HARDENED_KEY
+from faqonnx.graph.provenance import is_hardened
 from faqonnx.graph.scope import Scope
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
@@ -48,9 +47,6 @@ class Quantization(Result):
     float_layers: list[str]
     output: Path | None
 
-    def figures(self) -> dict[str, Any]:
-        return self.named("bits", "layers", "weights", "samples", "sqnr_db", "float_layers", "output")
-
 
 def quantize(
     model: ModelSource,
@@ -72,7 +68,7 @@ def quantize(
     network = find_network(original)
     if network.layers or network.refusals:
         raise InputError(f"{original.name} is quantized already. Give the float model, or go on to `faqonnx convert`.")
-    if read_names(original, HARDENED_KEY) is not None:
+    if is_hardened(original):
         raise InputError(
             f"{original.name} is hardened, and its guards would be rounded too. Quantize first, then harden."
         )

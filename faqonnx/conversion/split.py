@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
 from faqonnx.conversion.probes import probes
 from faqonnx.errors import InputError, listing
@@ -19,7 +20,7 @@ from faqonnx.graph.flow import as_codes, crossing, is_free, narrows
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
 from faqonnx.graph.operators import OPERATORS
-from faqonnx.graph.provenance import Provenance
+from faqonnx.graph.provenance import Provenance, is_hardened
 from faqonnx.graph.scope import Scope, attribute, input_name, operator
 from faqonnx.graph.split import LinkFormat, LinkTensor, SplitModel
 from faqonnx.results import Result
@@ -60,15 +61,16 @@ def list_cuts(model: ModelSource, *, data: DataSource | None = None, preprocess:
 
     `data` gives a sample to size the tensors by; without it one is made up.
     """
-    scope = Scope(Model.load(model))
+    scope = Scope(_uncut(model))
     layers = {
         id(node) for node in scope.nodes if operator(node) in OPERATORS and any(map(scope.is_constant, node.input[:4]))
     }
     places = dict.fromkeys(as_codes(scope, name) for name, _ in narrows(scope, layers))
     cuts = [[name, *(other for other in crossing(scope, [name]) if other != name)] for name in places]
+    cuts = [cut for cut in cuts if _has_two_sides(scope, cut)]
     trace = _Trace(scope, {name for cut in cuts for name in cut}, data, preprocess)
     sendable = (cut for cut in cuts if all(isinstance(trace.values[name], np.ndarray) for name in cut))
-    return Cuts(trace.input_bytes, [cut for cut in map(trace.cut, sendable) if cut.head_share < 1])
+    return Cuts(trace.input_bytes, list(map(trace.cut, sendable)))
 
 
 def split(
@@ -81,14 +83,7 @@ def split(
     force: bool = False,
 ) -> Splitting:
     """A head that ends at the tensors `at`, and a tail that starts there. A quantized model is cut at its codes."""
-    original = Model.load(model)
-    if record := Provenance.read(original):
-        raise InputError(
-            f"{original.name} is converted for the chip {record.chip}, which will hold only the head."
-            " Split the original, and then convert its head."
-        )
-    if LinkFormat.read(original):
-        raise InputError(f"{original.name} is a head or a tail already. Split the original.")
+    original = _uncut(model)
     scope = Scope(original)
     names = _separating(scope, [at] if isinstance(at, str) else at)
     trace = _Trace(scope, set(names), data, preprocess)
@@ -98,6 +93,22 @@ def split(
         halves.check_output(output, force=force, inputs=trace.files)
         halves.save(output, force=force)
     return Splitting(halves, trace.input_bytes, trace.cut(names), None if output is None else Path(output))
+
+
+def _uncut(source: ModelSource) -> Model:
+    model = Model.load(source)
+    if LinkFormat.read(model):
+        raise InputError(f"{model.name} is a head or a tail already. Split the original.")
+    if record := Provenance.read(model):
+        raise InputError(
+            f"{model.name} is converted for the chip {record.chip}, which will hold only the head."
+            " Split the original, and then convert its head."
+        )
+    if is_hardened(model):
+        raise InputError(
+            f"{model.name} is hardened, and a cut could part a layer from its guard. Split first, then harden."
+        )
+    return model
 
 
 def _separating(scope: Scope, wanted: Sequence[str]) -> list[str]:
@@ -118,10 +129,14 @@ def _separating(scope: Scope, wanted: Sequence[str]) -> list[str]:
             f" Add --at for each of them, or cut elsewhere: {hint}"
         )
     names = [name for name in names if name in crosses]
-    after, _ = ancestors(scope, [output.name for output in scope.graph.output], names)
-    if not ancestors(scope, names)[0] or all(is_free(scope, node) for node in after):
+    if not _has_two_sides(scope, names):
         raise InputError(f"The cut at {listing(wanted)} leaves nothing of {model} on one side. {hint}")
     return names
+
+
+def _has_two_sides(scope: Scope, cut: list[str]) -> bool:
+    after, _ = ancestors(scope, [output.name for output in scope.graph.output], cut)
+    return bool(ancestors(scope, cut)[0]) and not all(is_free(scope, node) for node in after)
 
 
 class _Trace:
@@ -133,17 +148,10 @@ class _Trace:
         inputs = next(dataset.batches(signature, 1)).inputs if dataset else _made_up(scope.model, signature)
         self._samples = signature.fixed_batch or 1
         self.input_bytes = sum(array.nbytes for array in inputs.values()) // self._samples
-        products = [(node, OPERATORS[operator(node)][0]) for node in scope.nodes if operator(node) in OPERATORS]
-        products = [(node, operand) for node, operand in products if operand.activation is not None and node.output[0]]
         builder = Builder(Model.load(scope.model))
-        sizes = [
-            builder.add("Shape", name)
-            for node, operand in products
-            for name in (
-                input_name(node, operand.slot),
-                node.input[0] if node.op_type == "ConvTranspose" else node.output[0],
-            )
-        ]
+        del builder.scope.graph.value_info[:]  # often left over from another batch size
+        factors = {id(node): [builder.add("Shape", name) for name in _factors(node)] for node in scope.nodes}
+        sizes = [name for names in factors.values() for name in names]
         session = Session.exact(
             with_outputs(builder.model, [*(names - {out.name for out in scope.graph.output}), *sizes])
         )
@@ -153,13 +161,12 @@ class _Trace:
             raise (
                 error if dataset else InputError(f"{error} The data was made up; give a real sample with --data.")
             ) from error
-        self._declared, self._work = session.output_shapes, {}
-        for (node, operand), weights, result in zip(products, sizes[::2], sizes[1::2], strict=True):
-            shape = self.values[weights].tolist()
-            depth = math.prod(shape[1:]) if "Conv" in node.op_type else shape[-2:][attribute(node, "transB", 0)]
-            self._work[id(node)] = (attribute(node, "K") if operand.packed else depth) * math.prod(
-                self.values[result].tolist()
-            )
+        self._declared = session.output_shapes
+        self._work = {
+            id(node): _multiply_adds(node, *(self.values[name].tolist() for name in shapes))
+            for node in scope.nodes
+            if (shapes := factors[id(node)])
+        }
 
     def cut(self, names: list[str]) -> Cut:
         arrays, (nodes, _) = [self.values[name] for name in names], ancestors(self.scope, names)
@@ -172,6 +179,23 @@ class _Trace:
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":
             raise InputError(f"{name} is not a tensor of numbers, so it cannot be sent. Cut elsewhere.")
         return LinkTensor(name, array.dtype.name, shape if len(shape) == array.ndim else (None,) * array.ndim)
+
+
+def _factors(node: NodeProto) -> list[str]:
+    """The tensors whose shapes give a node's work: its weights, and then one with an entry for each use of them."""
+    operands = OPERATORS.get(operator(node), ())
+    if operands and operands[0].is_recurrent:
+        return [node.input[1], node.input[0], node.input[2]]
+    if not operands or operands[0].activation is None:
+        return []
+    return [input_name(node, operands[0].slot), node.input[0] if node.op_type == "ConvTranspose" else node.output[0]]
+
+
+def _multiply_adds(node: NodeProto, weights: list[int], uses: list[int], recurrent: list[int] | None = None) -> int:
+    if recurrent:
+        return (math.prod(weights) + math.prod(recurrent)) * math.prod(uses[:2])
+    depth = math.prod(weights[1:]) if "Conv" in node.op_type else weights[-2:][attribute(node, "transB", 0)]
+    return int(attribute(node, "K", depth)) * math.prod(uses)
 
 
 def _made_up(model: Model, signature: Signature) -> dict[str, Array]:

@@ -92,6 +92,10 @@ class Operand:
     def on_left(self) -> bool:
         return self.views is _left
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self.views is _gates
+
 
 def _either_side(right: Operand) -> tuple[Operand, ...]:
     """A matrix product may have its weights on the left."""

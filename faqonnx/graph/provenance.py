@@ -9,7 +9,7 @@ from faqonnx import __version__
 from faqonnx.graph.metadata import read_names, read_record, write_names, write_record
 from faqonnx.graph.model import Model
 
-KEY, HARDENED_KEY, _FITTED_KEY = "faqonnx", "faqonnx.hardened", "faqonnx.fitted"
+KEY, _HARDENED_KEY, _FITTED_KEY = "faqonnx", "faqonnx.hardened", "faqonnx.fitted"
 
 
 @dataclass(frozen=True)
@@ -48,3 +48,11 @@ def fitted_samples(model: Model) -> set[str]:
 def record_fitted(model: Model, fingerprints: Sequence[str]) -> None:
     if fingerprints:
         write_names(model, _FITTED_KEY, dict.fromkeys([*(read_names(model, _FITTED_KEY) or ()), *fingerprints]))
+
+
+def is_hardened(model: Model) -> bool:
+    return read_names(model, _HARDENED_KEY) is not None
+
+
+def record_hardened(model: Model, layers: Sequence[str]) -> None:
+    write_names(model, _HARDENED_KEY, layers)

@@ -1,57 +1,66 @@
-"""Range guards: standard operators that zero whatever a layer should never give, NaN and infinity included.
+"""Range guards: standard operators that put a channel's mean in place of whatever a layer should never give.
 
-Zeroing does less harm than clamping, since a value that was hit is seldom really at the edge of its range.
+That does less harm than clamping, since a value that was hit is seldom really at the edge of its range.
 """
 
-from dataclasses import dataclass
+import math
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from faqonnx.graph.builder import Builder
-from faqonnx.graph.operators import OUTPUT_ZERO_POINTS
-from faqonnx.graph.scope import input_name, label, operator
+from faqonnx.graph.scope import label, operator
 from faqonnx.graph.split import HIGHEST, LOWEST
 from faqonnx.weight import Array
 
-_MARGIN = 1.5
-_LEAST = 1 / 16  # of the tensor's largest magnitude: no limit is closer to zero, so a channel that was quiet may wake
+_MARGIN = 1.1
+_LEAST = 1 / 32  # of the tensor's farthest reach: no limit is nearer to the mean, so a channel that was quiet may wake
+_TELLING = 1e-3  # a value with this share of a sample's variance could decide the answer
+_FEW = 8  # with only so many samples, the limits double
+_LEAST_DOUBT, _WIDEST = 1.15, 2.25
 
 
-@dataclass
 class Extent:
-    """Each channel's lowest and highest value, in two halves of the samples."""
+    """Each channel's mean, and its lowest and highest value in two halves of the samples."""
 
-    axis: int | None  # None: the tensor is one channel
-    dtype: np.dtype[np.generic]
-    rank: int
-    ends: Array  # [halves, lowest and highest, channels]
+    def __init__(self, values: Array, axis: int | None) -> None:
+        """Without an axis the tensor is one channel."""
+        self.dtype, self.axis = values.dtype, axis if axis is None else axis % values.ndim
+        self.shape = () if self.axis is None else (values.shape[self.axis], *[1] * (values.ndim - 1 - self.axis))
+        self.ends = np.full((2, 2, math.prod(self.shape)), [[np.inf], [-np.inf]])  # [halves, low and high, channels]
+        self._sums, self._squares, self._count, self._samples = np.zeros(self.ends.shape[2]), 0.0, 0, 0
 
-    @classmethod
-    def like(cls, values: Array, axis: int | None) -> "Extent":
-        ends = np.full((2, 2, 1 if axis is None else values.shape[axis]), [[np.inf], [-np.inf]])
-        return cls(axis if axis is None else axis % values.ndim, values.dtype, values.ndim, ends)
+    @property
+    def mean(self) -> Array:
+        return self._sums / self._count
 
-    def add(self, values: Array, half: int) -> None:
+    def add(self, values: Array, samples: int, half: int) -> None:
+        if not values.size:
+            return
         others, (low, high) = tuple(axis for axis in range(values.ndim) if axis != self.axis), self.ends[half]
-        if values.size:
+        real = values.astype(np.float32, copy=False)
+        with np.errstate(all="ignore"):
             np.minimum(low, values.min(others), out=low)
             np.maximum(high, values.max(others), out=high)
+            self._sums += real.sum(others)
+            self._squares += float(np.vdot(real, real))
+        self._count, self._samples = self._count + values.size // len(low), self._samples + samples
 
-    def limits(self, zero: float) -> Array:
-        """How far each channel may go below zero and above it.
+    def limits(self) -> Array:
+        """How far each channel may go below its mean, and above it.
 
-        Where the halves disagree, the samples say little about a channel (a class's logit, a rare feature). So limits
-        widen by that disagreement, up to the limit of the whole tensor.
+        To replace one value of a large picture in error costs nothing, but to replace a class's score does. So limits
+        widen as far as the halves disagree on such telling channels, up to a multiple of the whole tensor's reach.
         """
-        reach = (self.ends - zero) * [[-1], [1]]
-        reach = np.maximum(reach, _LEAST * (reach.max() or 1))
-        farthest, doubt = reach.max(0), (reach.max(0) / reach.min(0)).max(1, keepdims=True)
-        limits = _MARGIN * np.minimum(doubt * farthest, farthest.max(1, keepdims=True) * doubt.clip(max=_MARGIN))
-        return np.asarray(
-            limits.reshape(2, -1, *[1] * (self.rank - 1 - self.axis)) if self.axis is not None else limits[:, 0],
-            np.float32,
+        reach = (self.ends - self.mean) * [[-1], [1]]
+        reach = np.maximum(reach, max(_LEAST * reach.max(), 1e-4 * np.abs(self.ends).max()) or 1)
+        farthest, variance = reach.max(0), (self._squares - self._count * self.mean @ self.mean) / self._samples
+        doubts = np.where(farthest**2 > _TELLING * variance, np.maximum(farthest / reach.min(0), _LEAST_DOUBT), 1)
+        limits = np.minimum(
+            _MARGIN * doubts.max(1, keepdims=True) ** 2 * farthest, _WIDEST * farthest.max(1, keepdims=True)
         )
+        limits *= 1 + _FEW / self._samples
+        return np.asarray(limits.reshape(2, *self.shape), np.float32)
 
 
 def insert_guard(builder: Builder, tensor: str, extent: Extent) -> None:
@@ -60,20 +69,31 @@ def insert_guard(builder: Builder, tensor: str, extent: Extent) -> None:
     Comparisons and Where would do the same at twice the cost.
     """
     scope, is_float32 = builder.scope, extent.dtype == np.float32
-    source, zero = scope.producers[tensor], _zero_point(builder, tensor)
-    below, above = extent.limits(zero)
-    rectified = is_float32 and all(operator(use.node) == "Relu" for use in scope.users(tensor))
+    source, mean, (below, above) = (
+        scope.producers[tensor],
+        extent.mean.reshape(extent.shape).astype(np.float32),
+        extent.limits(),
+    )
     source.name = label(source)  # a node without a name goes by its output, which is about to change
-    builder.prefix = f"{label(source)}/guard/"
+    builder.prefix = f"{source.name}/guard/"
     x = source.output[list(source.output).index(tensor)] = scope.unused_name(f"{tensor}_unguarded")
     x = x if is_float32 else builder.add("Cast", x, to=TensorProto.FLOAT)
-    x = builder.add("Sub", x, np.float32(zero)) if zero else x
-    x = builder.add("ThresholdedRelu", builder.add("Mul", x, -1 / above), alpha=-1.0)
-    if not rectified:  # a Relu zeroes what is too low by itself
-        x = builder.add("ThresholdedRelu", builder.add("Mul", x, -above / below), alpha=-1.0)
-    x = builder.add("Mul", x, -above if rectified else below, output=tensor if is_float32 else "")
+    x, unit = (
+        builder.add("ThresholdedRelu", builder.add("Mul", builder.add("Add", x, -mean), -1 / above), alpha=-1.0),
+        -above,
+    )
+    is_rectified = is_float32 and all(operator(use.node) == "Relu" for use in scope.users(tensor))
+    if not is_rectified or (mean > below).any():  # otherwise the Relu makes of a low value a zero, which is in range
+        x, unit = builder.add("ThresholdedRelu", builder.add("Mul", x, -above / below), alpha=-1.0), below
+    output = tensor if is_float32 else ""
+    if extent.axis == 1:  # scales and shifts in one pass
+        zeros = np.zeros(mean.size, np.float32)
+        x = builder.add(
+            "BatchNormalization", x, unit.ravel(), mean.ravel(), zeros, zeros + 1, output=output, epsilon=0.0
+        )
+    else:
+        x = builder.add("Add", builder.add("Mul", x, unit), mean, output=output)
     if not is_float32:
-        x = builder.add("Add", x, np.float32(zero)) if zero else x
         x = x if extent.dtype.kind == "f" else builder.add("Round", x)
         builder.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(extent.dtype), output=tensor)
 
@@ -87,10 +107,3 @@ def fix_link_range(builder: Builder, low: float, high: float) -> None:
         shape = builder.add("Min", builder.add("Shape", reduction.input[0]), ones)
         builder.add("Expand", np.float32(end), shape, output=name)
         builder.scope.graph.node.remove(reduction)
-
-
-def _zero_point(builder: Builder, tensor: str) -> float:
-    source = builder.scope.producers[tensor]
-    name = input_name(source, OUTPUT_ZERO_POINTS.get(source.op_type))
-    zero = builder.scope.constant(name) if name else None
-    return 0.0 if zero is None else float(np.rint(zero.mean()))

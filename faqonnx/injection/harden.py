@@ -4,18 +4,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from onnx.inliner import inline_local_functions
 
 from faqonnx.errors import InputError
 from faqonnx.files import PathLike
 from faqonnx.graph.builder import Builder, with_opset, with_outputs
 from faqonnx.graph.cut import prune
-from faqonnx.graph.metadata import read_names, write_names
 from faqonnx.graph.model import Model
-from faqonnx.graph.provenance import HARDENED_KEY, record_fitted
-from faqonnx.graph.scope import Scope, operator
+from faqonnx.graph.provenance import is_hardened, record_fitted, record_hardened
+from faqonnx.graph.scope import Scope
 from faqonnx.graph.split import LOWEST, LinkFormat, SplitModel, SplitSource, is_split, load_whole
 from faqonnx.injection.guards import Extent, fix_link_range, insert_guard
 from faqonnx.injection.sites import Site, find_sites, select
@@ -23,6 +22,7 @@ from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
 from faqonnx.runtime.bench import Bench
 from faqonnx.runtime.dataset import Batch, Dataset, DataSource
+from faqonnx.runtime.metrics import Interval, wilson_interval
 from faqonnx.runtime.reserve import Reserve
 from faqonnx.runtime.session import Session
 from faqonnx.text import split_list
@@ -49,8 +49,9 @@ class Hardening(Result):
     seconds_after: float
     output: Path | None
 
-    def figures(self) -> dict[str, Any]:
-        return self.named(*(name for name in vars(self) if name != "model"))
+    @property
+    def agreement_interval(self) -> Interval | None:
+        return None if self.agreement is None else wilson_interval(self.agreement, self.test_samples)
 
 
 def harden(
@@ -71,53 +72,57 @@ def harden(
     """
     original = SplitModel.load(model) if is_split(model) else load_whole(model)
     head = original.head if isinstance(original, SplitModel) else original
-    if read_names(head, HARDENED_KEY) is not None:
+    if is_hardened(head):
         raise InputError(f"{head.name} is hardened already. Harden the original, with all the layers that you want.")
     whole, test = load_whole(original), None if test_data is None else Dataset.load(test_data, preprocess, classes)
     reserve = Reserve.draw(whole, Dataset.load(data, preprocess, classes), test, MAX_SAMPLES, MAX_VALUES)
     if output is not None:
         original.check_output(output, force=force, inputs=[*reserve.files, *head.files])
 
-    builder = Builder(with_opset(head, _OPSET))
-    scope, sites = find_sites(builder.model, None)
-    sites = select(sites, scope, split_list(layers), None, "--")
-    reachable = {
-        site.output: site
-        for site in sites
-        if site.scope is scope and site.output and not scope.is_constant(site.output)
-    }
-    ranged = scope.producers.get(LOWEST) if LinkFormat.read(head) else None
-    latent = [ranged.input[0]] if ranged is not None and operator(ranged) == "ReduceMin" else []
-    extents = _measure(builder.model, dict.fromkeys(latent) | reachable, reserve.fitting, progress)
-    for tensor in filter(extents.__contains__, reachable):
-        insert_guard(builder, tensor, extents[tensor])
-    if latent:
-        fix_link_range(builder, extents[latent[0]].ends.min(), extents[latent[0]].ends.max())
-    builder.sort()
-    prune(builder.model)
-    guarded = [site.name for site in sites if site.output in reachable and site.output in extents]
-    write_names(builder.model, HARDENED_KEY, guarded)
-    record_fitted(builder.model, reserve.fingerprints)
-
-    result = replace(original, head=builder.model) if isinstance(original, SplitModel) else builder.model
+    hardened, layer_names, saturating = _guarded(head, split_list(layers), reserve.fitting, progress)
+    record_fitted(hardened, reserve.fingerprints)
+    result = replace(original, head=hardened) if isinstance(original, SplitModel) else hardened
     before, after = Session.exact(whole), Session.exact(load_whole(result))
     judged: tuple[int, float | None, float | None, float | None] = 0, None, None, None
-    if reserve.judging and (
-        result is not builder.model or not LinkFormat.read(head)
-    ):  # a lone head gives no answer to judge
+    gives_answers = result is not hardened or not LinkFormat.read(head)  # a lone head does not
+    if reserve.judging and gives_answers:
         bench = Bench(reserve.judging, before)
         scores = bench.score(after, progress)
         judged = scores.samples, bench.expected.accuracy, scores.accuracy, scores.agreement
     seconds = _run_times([before, after], max(reserve.fitting, key=lambda batch: batch.samples))
     if output is not None:
         result.save(output, force=force)
-    unguarded, path = (
-        [site.name for site in sites if site.name not in guarded],
-        None if output is None else Path(output),
-    )
-    return Hardening(
-        result, guarded, unguarded, bool(latent), len(reserve.fingerprints), *judged, seconds[0], seconds[1], path
-    )
+    path = None if output is None else Path(output)
+    figures = *layer_names, saturating, len(reserve.fingerprints), *judged, seconds[0], seconds[1]
+    return Hardening(result, *figures, path)
+
+
+def _guarded(
+    model: Model, layers: list[str], batches: list[Batch], progress: Progress
+) -> tuple[Model, tuple[list[str], list[str]], bool]:
+    """A guarded copy, the layers that got a guard and those that could not, and whether the link was given a range."""
+    copy = with_opset(model, _OPSET)
+    copy.proto = inline_local_functions(copy.proto) if copy.proto.functions else copy.proto
+    scope, sites = find_sites(copy, None)
+    sites = select(sites, scope, layers, None, "--")
+    outputs = {
+        name: site
+        for site in sites
+        for name in (site.output, *site.used_outputs[1:])
+        if site.scope is scope and not scope.is_constant(name)
+    }
+    ranged = scope.producers.get(LOWEST) if LinkFormat.read(model) else None
+    latent = [] if ranged is None else [ranged.input[0]]
+    extents, builder = _measure(copy, dict.fromkeys(latent) | outputs, batches, progress), Builder(copy)
+    for tensor in filter(extents.__contains__, outputs):
+        insert_guard(builder, tensor, extents[tensor])
+    if latent:
+        fix_link_range(builder, extents[latent[0]].ends.min(), extents[latent[0]].ends.max())
+    builder.sort()
+    prune(copy)
+    guarded = [site.name for site in sites if site.output in outputs and site.output in extents]
+    record_hardened(copy, guarded)
+    return copy, (guarded, [site.name for site in sites if site.name not in guarded]), bool(latent)
 
 
 def _measure(
@@ -132,8 +137,8 @@ def _measure(
         values = dict(zip(session.output_shapes, session.run(batch.inputs), strict=True))
         for name, site in tensors.items():
             if name not in extents:
-                extents[name] = Extent.like(values[name], site.filter_axis(values[name].shape) if site else None)
-            extents[name].add(values[name], done % 2)
+                extents[name] = Extent(values[name], site.filter_axis(values[name].shape) if site else None)
+            extents[name].add(values[name], batch.samples + batch.padding, done % 2)
     return {name: extent for name, extent in extents.items() if np.isfinite(extent.ends).all()}
 
 

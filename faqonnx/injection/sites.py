@@ -99,7 +99,7 @@ class Site:
     @cached_property
     def output(self) -> str:
         """The layer's result: where a quantized model requantizes it, the codes."""
-        name = candidate = self.node.output[0]
+        name = candidate = next(iter(self.used_outputs), self.node.output[0])
         while len(uses := self.scope.users(candidate)) == 1 and (node := uses[0].node) is not None and self.layer:
             if operator(node) == "QuantizeLinear":
                 return node.output[0]
@@ -107,6 +107,11 @@ class Site:
                 break
             candidate = node.output[0]
         return name
+
+    @property
+    def used_outputs(self) -> list[str]:
+        """A recurrent layer has several, and a classifier often reads only its last state."""
+        return [name for name in self.node.output if name and self.scope.users(name)]
 
     @property
     def channel_axis(self) -> int:
@@ -193,6 +198,10 @@ def find_sites(model: Model, chip: Chip | None) -> tuple[Scope, list[Site]]:
 
 def select(sites: Sequence[Site], scope: Scope, layers: Sequence[str], head: str | None, where: str) -> list[Site]:
     """`layers` holds first, last, first:N, last:N or globs. `head` keeps the layers that a tensor depends on."""
+    if not sites:
+        raise InputError(
+            f"{scope.model.name} has no layer with float32, float16 or quantized weights. Export it with such."
+        )
     chosen = set() if layers else set(sites)
     for pattern in layers:
         if end := re.fullmatch(r"(first|last)(?::([1-9]\d*))?", pattern, re.IGNORECASE):
@@ -212,7 +221,9 @@ def select(sites: Sequence[Site], scope: Scope, layers: Sequence[str], head: str
     if head is not None:
         _, before = ancestors(scope, [head])
         chosen = {
-            site for site in chosen if site.fed in before and (site.scope is not scope or site.node.output[0] in before)
+            site
+            for site in chosen
+            if site.fed in before and (site.scope is not scope or not before.isdisjoint(site.used_outputs))
         }
     if not chosen:
         raise InputError(f"{where}head: no chosen layer comes before a tensor named '{head}'. Give a tensor's name.")

@@ -173,5 +173,8 @@ def judged_on(samples: int) -> Fact:
     return "Judged on", f"{samples:,} other samples, without faults"
 
 
-def held_back_losses(losses: list[float]) -> Fact:
-    return "Held-back loss", ", ".join(f"{loss:.4g}" for loss in losses) + " (at the start, and after each epoch)"
+def training_facts(losses: list[float], best_epoch: int, device: str) -> list[Fact]:
+    return [
+        ("Held-back loss", ", ".join(f"{loss:.4g}" for loss in losses) + " (at the start, and after each epoch)"),
+        ("Kept", f"epoch {best_epoch}, trained on {device}" if best_epoch else "the start: no epoch did better"),
+    ]

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -91,8 +90,8 @@ class Schedule:
     identity: str  # of the inputs and settings, so that another run's checkpoint is not taken up
 
     def __post_init__(self) -> None:
-        if self.epochs < 1 or self.batch_size < 1 or self.seed < 0:
-            raise InputError("Give at least one epoch, a batch size of 1 or more, and a seed from 0 up.")
+        if self.epochs < 1 or self.batch_size < 1 or not 0 <= self.seed < 1 << 63:
+            raise InputError("Give at least one epoch, a batch size of 1 or more, and a seed from 0 to 2^63 - 1.")
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -162,20 +161,17 @@ def _resumed(schedule: Schedule) -> dict[str, Any]:
     path = schedule.checkpoint
     if path is None or not path.exists():
         return {}
-    with blame(
-        f"Cannot resume from {path}",
-        "Delete it to start afresh.",
-        OSError,
-        RuntimeError,
-        EOFError,
-        KeyError,
-        pickle.UnpicklingError,
-    ):
+    try:
         state: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
-        if state["identity"] != schedule.identity:
-            raise InputError(
-                f"{path} is from a run with other inputs or settings. Repeat that run, or delete it to start afresh."
-            )
+        identity = state["identity"]
+    except Exception as error:  # torch's own message advises loading it unsafely
+        raise InputError(
+            f"Cannot resume from {path}, which is no whole checkpoint. Delete it to start afresh."
+        ) from error
+    if identity != schedule.identity:
+        raise InputError(
+            f"{path} is from a run with other inputs or settings. Repeat that run, or delete it to start afresh."
+        )
     return state
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from builders import FORMS, Graph, cnn, codes_of, float_cnn, pictures, reads_back, run
+from builders import FORMS, Graph, cnn, codes_of, float_cnn, lstm_classifier, pictures, reads_back, run
 
 import faqonnx
 from faqonnx import InputError, SplitModel
@@ -127,3 +127,18 @@ def test_weights_that_both_halves_use_part_when_the_head_is_converted(tmp_path):
     x = graph.floats(2, 40)
     expected = run(Path(tmp_path, "halves/tail.onnx"), run(tmp_path / "head.onnx", x))
     assert np.array_equal(run(tmp_path / "whole.onnx", x), expected)
+
+
+def test_shapes_left_over_from_another_batch_size_do_not_reach_the_halves():
+    model = two_layers()
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("relu_out", 1, [1, 4, 8, 8]))
+    assert chained(faqonnx.split(model, "relu_out").model, pictures(5)).shape == (5, 5)
+
+
+def test_a_recurrent_layers_work_counts_every_step():
+    assert faqonnx.list_cuts(lstm_classifier()).cuts[0].head_share == pytest.approx(7 * 16 * 9 / (7 * 16 * 9 + 4 * 3))
+
+
+def test_a_hardened_model_is_not_cut():
+    with pytest.raises(InputError, match="Split first"):
+        faqonnx.list_cuts(faqonnx.harden(two_layers(), pictures()).model)

@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from builders import FORMS, Graph, cnn, codes_of, error, float_cnn, pictures, reads_back, run
+from builders import FORMS, Graph, cnn, codes_of, error, float_cnn, lstm_classifier, pictures, reads_back, run
 
 import faqonnx
 from faqonnx import InputError
@@ -22,14 +22,15 @@ def test_without_faults_the_outputs_stay_and_the_operators_are_standard(form):
 @pytest.mark.parametrize(
     ("rectified", "dtype", "opset"), [(False, np.float32, 9), (True, np.float32, 22), (False, np.float16, 17)]
 )
-def test_what_a_layer_should_never_give_becomes_zero(rectified, dtype, opset, optimize):
+def test_what_a_layer_should_never_give_becomes_its_mean(rectified, dtype, opset, optimize):
     graph = Graph()
     y = graph.Conv(graph.input("n", 1, 1, 8, dtype=dtype), np.array([1, 0.25], dtype).reshape(2, 1, 1, 1))
     model = graph.model(graph.Cast(graph.Relu(y) if rectified else y, to=1), opset=opset)
     hardened = faqonnx.harden(model, np.random.default_rng(0).uniform(-1, 2, (200, 1, 1, 8))).model
-    x = np.array([1.9, -0.9, 3.9, -2, 6e4, np.inf, -np.inf, np.nan], dtype).reshape(1, 1, 1, 8)
-    expected = np.outer([1, 0.25], [1.9, 0 if rectified else -0.9, 0, 0, 0, 0, 0, 0])
-    assert run(hardened, x, optimize=optimize)[0, :, 0] == pytest.approx(expected, rel=2e-3)
+    x = np.array([1.9, -0.9, 3.9, -3, 6e4, np.inf, -np.inf, np.nan], dtype).reshape(1, 1, 1, 8)
+    low = 0 if rectified else 0.5
+    expected = np.outer([1, 0.25], [1.9, 0 if rectified else -0.9, 0.5, low, 0.5, 0.5, low, 0.5])
+    assert run(hardened, x, optimize=optimize)[0, :, 0] == pytest.approx(expected, abs=0.04)
 
 
 def test_a_class_that_the_samples_lack_keeps_its_score():
@@ -80,3 +81,24 @@ def test_hardening_and_conversion_go_in_either_order():
     assert all(reads_back(codes, chip) for codes in codes_of(first).values())
     assert faqonnx.gate(first, chip, reference=MODEL, data=TEST_DATA, max_drop=1).passed
     assert faqonnx.gate(second, chip, protect="first", reference=MODEL, data=TEST_DATA, max_drop=1).passed
+
+
+def test_a_recurrent_layer_is_hit_and_guarded_at_the_output_that_is_read():
+    x, fault = np.random.default_rng(0).normal(size=(200, 7, 5)), "kind=feature,layers=first,bits=30,rate=1"
+    models = lstm_classifier(), faqonnx.harden(lstm_classifier(), x[:150], layers="lstm*").model
+    before, after = (
+        faqonnx.evaluate(each, x[150:], reference=models[0], feature_faults=fault).sqnr_db for each in models
+    )
+    assert before < -100 and after > -3
+
+
+def test_a_handful_of_samples_gives_wide_limits():
+    result = faqonnx.harden(float_cnn(), pictures(3), test_data=pictures(200, seed=1))
+    assert result.agreement_interval[0] < 0.99 <= result.agreement
+
+
+def test_a_model_without_layers_to_guard_is_named():
+    graph = Graph()
+    model = graph.model(graph.Cast(graph.MatMul(graph.input("n", 2, dtype=np.float64), np.eye(2)), to=1))
+    with pytest.raises(InputError, match="no layer with float32"):
+        faqonnx.harden(model, np.random.default_rng(0).normal(size=(50, 2)))

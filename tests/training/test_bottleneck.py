@@ -12,7 +12,7 @@ import faqonnx
 from faqonnx import InputError
 from faqonnx.demo.run import MODEL, TEST_DATA, TRAINING_DATA
 from faqonnx.graph.builder import Builder
-from faqonnx.training.codec_layers import export_layers
+from faqonnx.training.codec_export import export_layers
 from faqonnx.training.codecs import KINDS, Ends
 
 CUT = "/5/Relu_output_0"
@@ -140,10 +140,17 @@ def test_a_seed_gives_one_result_on_any_form_of_model(model):
         ({"kind": "crbq", "beta": 1}, "only vae"),
         ({"channels": 0}, "1 to 512 channels"),
         ({"stride": 3}, "power of two"),
+        ({"seed": 1 << 70}, "a seed from"),
         ({"epochs": 0}, "at least one epoch"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(settings, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         faqonnx.bottleneck(small(), data=pictures(100), output=tmp_path / "out", **{"at": "cut"} | settings)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_diverges_writes_no_model(tmp_path):
+    with pytest.raises(InputError, match="diverged"):
+        faqonnx.bottleneck(small(), "cut", pictures(100), tmp_path, kind="vae", epochs=1, speed=900)
     assert not list(tmp_path.iterdir())
