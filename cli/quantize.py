@@ -26,6 +26,7 @@ def quantize(model: Path, data: str, as_json: bool, **settings: Any) -> None:
         [
             ("Layers", f"{result.layers:,}, with {result.weights:,} weights of {result.bits} bits"),
             *outside_memory([], result.float_layers),
+            ("Activations", f"8 bits, {result.activations}"),
             ("Samples", f"{result.samples:,}"),
             ("SQNR", f"{result.sqnr_db:.1f} dB against the float model"),
             ("Written to", str(result.output)),

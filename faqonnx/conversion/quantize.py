@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import NodeProto
 from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from faqonnx.errors import InputError, blame
 from faqonnx.files import PathLike
 from faqonnx.graph.builder import with_opset
-from faqonnx.graph.cut import ancestors
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
 from faqonnx.graph.operators import OPERATORS
 from faqonnx.graph.provenance import is_hardened
-from faqonnx.graph.scope import Scope
+from faqonnx.graph.scope import Scope, label
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
 from faqonnx.runtime.dataset import Dataset, DataSource
@@ -34,12 +34,16 @@ from faqonnx.runtime.signature import Signature
 from faqonnx.weight import Array
 
 _OPSETS = {8: 13, 4: 21}  # that weights of so many bits need
+_POOR_SQNR = {8: 10, 4: 3}  # dB
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather")
+_JUDGED_BATCHES = 4
 
 
 @dataclass(frozen=True)
 class Quantization(Result):
     model: Model = field(repr=False)
     bits: int
+    activations: str  # those that are quantized: all, or layer inputs
     layers: int
     weights: int
     samples: int
@@ -74,54 +78,85 @@ def quantize(
         )
     if not network.float_layers:
         network.require_weights()
-    samples = 0
-
-    def feeds() -> Iterator[dict[str, Array]]:
-        nonlocal samples
-        for batch in dataset.batches(Signature.of(original)):
-            progress("Measuring ranges", samples, dataset.source.samples)
-            samples += batch.samples
-            yield batch.inputs
-
-    reader = feeds()
-    problem, remedy = (
-        f"onnxruntime cannot quantize {original.name}",
-        "Check that it runs on this data, or try --per-tensor.",
-    )
-    with tempfile.TemporaryDirectory(prefix="faqonnx-") as folder, _quiet(), blame(problem, remedy, Exception):
-        simple, quantized = _simplified(original, _OPSETS[bits], Path(folder)), Path(folder, "quantized.onnx")
-        scope = Scope(Model.load(simple))
-        quantize_static(
-            simple,
-            quantized,
-            SimpleNamespace(get_next=lambda: next(reader, None)),
-            QuantFormat.QDQ,
-            per_channel=per_channel,
-            activation_type=QuantType.QUInt8,
-            weight_type=QuantType.QInt8,
-            nodes_to_exclude=_masking_nodes(scope),
-            extra_options={"TensorQuantOverrides": _weight_overrides(scope, bits, per_channel)},
-        )
-        result = Model.load(onnx.load(quantized))
+    with tempfile.TemporaryDirectory(prefix="faqonnx-") as folder, _quiet():
+        remedy = "Check that it runs on this data, or try --per-tensor."
+        with blame(f"onnxruntime cannot quantize {original.name}", remedy, Exception):
+            simple, attempts = Model.load(_simplified(original, _OPSETS[bits], Path(folder))), []
+            for reach in ("layer inputs",) if _has_attention(Scope(simple)) else ("all", "layer inputs"):
+                result, samples = _quantized(simple, dataset, bits, per_channel, reach, progress)
+                attempts.append((_sqnr(result, original, dataset), reach, result))
+                if attempts[-1][0] >= _POOR_SQNR[bits]:
+                    break
+    sqnr, reach, result = max(attempts, key=lambda attempt: attempt[0])
     for tensor in result.proto.graph.initializer:
         if tensor.name.endswith("_scale") and not np.isfinite(result.read(tensor)).all():
             raise InputError(
                 f"{tensor.name.removesuffix('_scale')} takes infinite values, which have no codes. Export it with finite ones."
             )
-    scores, sessions = Scores(dataset), (Session.exact(result), Session.exact(original))
-    for batch in islice(dataset.batches(Signature.of(original)), 8):
-        scores.add(replace(batch, labels=None), *(session.run(batch.inputs) for session in sessions))
     if output is not None:
         result.save(output, force=force)
     network = find_network(result)
     weights, path = sum(weight.size for weight in network.weights), None if output is None else Path(output)
-    return Quantization(result, bits, len(network.layers), weights, samples, scores.sqnr_db, network.float_layers, path)
+    return Quantization(result, bits, reach, len(network.layers), weights, samples, sqnr, network.float_layers, path)
+
+
+def _quantized(
+    model: Model, dataset: Dataset, bits: int, per_channel: bool, reach: str, progress: Progress
+) -> tuple[Model, int]:
+    """Also gives the number of samples."""
+    assert model.path
+    scope, target, samples = Scope(model), model.path.with_name("quantized.onnx"), 0
+
+    def feeds() -> Iterator[dict[str, Array]]:
+        nonlocal samples
+        for batch in dataset.batches(Signature.of(model)):
+            progress("Measuring ranges", samples, dataset.source.samples)
+            samples += batch.samples
+            yield batch.inputs
+
+    reader, layers_only = feeds(), reach != "all"
+    others = [node.name for node in scope.nodes if node.op_type in _LAYERS and not _is_layer(scope, node)]
+    quantize_static(
+        model.path,
+        target,
+        SimpleNamespace(get_next=lambda: next(reader, None)),
+        QuantFormat.QDQ,
+        op_types_to_quantize=list(_LAYERS) if layers_only else None,
+        per_channel=per_channel,
+        activation_type=QuantType.QUInt8,
+        weight_type=QuantType.QInt8,
+        nodes_to_exclude=others if layers_only else None,
+        extra_options={
+            "TensorQuantOverrides": _weight_overrides(scope, bits, per_channel),
+            "OpTypesToExcludeOutputQuantization": list(_LAYERS) if layers_only else [],
+        },
+    )
+    return Model.load(onnx.load(target)), samples
+
+
+def _sqnr(model: Model, original: Model, dataset: Dataset) -> float:
+    scores, sessions = Scores(dataset), (Session.exact(model), Session.exact(original))
+    for batch in islice(dataset.batches(Signature.of(original)), _JUDGED_BATCHES):
+        scores.add(replace(batch, labels=None), *(session.run(batch.inputs) for session in sessions))
+    assert scores.sqnr_db is not None
+    return scores.sqnr_db
+
+
+def _is_layer(scope: Scope, node: NodeProto) -> bool:
+    return node.op_type in _LAYERS and any(map(scope.is_constant, node.input[: 1 if node.op_type == "Gather" else 2]))
+
+
+def _has_attention(scope: Scope) -> bool:
+    """There a few huge values, in the masks and the residual stream, would leave no codes for the others."""
+    return any(node.op_type in ("MatMul", "Einsum", "Attention") and not _is_layer(scope, node) for node in scope.nodes)
 
 
 def _simplified(model: Model, opset: int, folder: Path) -> Path:
     """With constants and batch normalisation folded into the weights, which would otherwise stay in float."""
-    raw, simple = folder / "float.onnx", folder / "simple.onnx"
-    with_opset(model, opset).save(raw)
+    raw, simple, copy = folder / "float.onnx", folder / "simple.onnx", with_opset(model, opset)
+    for node in copy.proto.graph.node:  # the quantizer is told by name which to leave out
+        node.name = label(node)
+    copy.save(raw)
     options = SessionOptions()
     options.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath, options.log_severity_level = str(simple), 4
@@ -145,21 +180,6 @@ def _weight_overrides(scope: Scope, bits: int, per_channel: bool) -> dict[str, A
                     {"quant_type": kind, "symmetric": True} | ({"axis": view.axis} if has_axis else {})
                 ]
     return overrides
-
-
-def _masking_nodes(scope: Scope) -> list[str]:
-    """Those that make an attention mask and apply it. Its huge values would leave no codes for the scores."""
-    excluded = []
-    for softmax in (node for node in scope.nodes if node.op_type == "Softmax"):
-        path = [softmax]
-        while (source := scope.producer(path[-1].input[0])) is not None and source.op_type in ("Reshape", "Cast"):
-            path.append(source)
-        for name in source.input if source is not None and source.op_type in ("Add", "Where") else []:
-            shapes = [node.output[0] for node in scope.nodes if node.op_type == "Shape"]
-            nodes, _ = ancestors(scope, [name], shapes)
-            if not any(node.op_type in ("MatMul", "Gemm", "Conv") for node in nodes):
-                excluded += [node.name for node in (*nodes, *path, source) if node is not None]
-    return excluded
 
 
 @contextmanager

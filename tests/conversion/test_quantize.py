@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from builders import Graph, codes_of, error, float_cnn, pictures, run
+
+from faqonnx import quantize
+
+
+def with_a_huge_channel(attention):
+    """As in trained transformers, the residual stream carries a value that no layer reads."""
+    graph = Graph()
+    x = graph.input("n", 6, 16)
+    stream = graph.Add(graph.MatMul(x, graph.floats(16, 16)), np.float32([3000] + [0] * 15))
+    mixed = graph.Mul(stream, np.float32([0] + [1] * 15))
+    if attention:
+        scores = graph.MatMul(graph.MatMul(mixed, graph.floats(16, 16) / 16), graph.Transpose(mixed, perm=[0, 2, 1]))
+        mask = np.triu(np.full((6, 6), np.finfo(np.float32).min), 1)
+        mixed = graph.MatMul(graph.Softmax(graph.Add(scores, mask)), mixed)
+    model = graph.model(graph.MatMul(mixed, graph.floats(16, 4)), opset=17)
+    for node in model.graph.node:
+        node.name = ""
+    return model
+
+
+@pytest.mark.parametrize("attention", [False, True])
+def test_huge_values_between_the_layers_do_not_ruin_the_model(attention):
+    model, x = with_a_huge_channel(attention), np.random.default_rng(0).normal(size=(100, 6, 16)).astype(np.float32)
+    result = quantize(model, x[:80])
+    assert (result.activations, len(codes_of(result.model)), result.float_layers) == ("layer inputs", 2 + attention, [])
+    assert error(run(result.model, x[80:]), run(model, x[80:])) < 0.05
+
+
+def test_a_cnn_stays_in_integers_throughout():
+    result = quantize(float_cnn(), pictures(64))
+    measured = -20 * np.log10(error(run(result.model, pictures(64)), run(float_cnn(), pictures(64))))
+    assert result.activations == "all" and result.sqnr_db == pytest.approx(measured, abs=1)
