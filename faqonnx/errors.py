@@ -37,6 +37,4 @@ def listing(names: Sequence[object], most: int = 6) -> str:
 
 def require_extra(module: str, extra: str) -> None:
     if find_spec(module) is None:
-        raise InputError(
-            f'This needs {module}, which is not installed. In faqonnx\'s folder, run: pip install ".[{extra}]"'
-        )
+        raise InputError(f'This needs {module}, which is not installed. Run: pip install "faqonnx[{extra}]"')

@@ -21,7 +21,7 @@ from mobilenet import mobilenetv2
 from resnet import ResNet
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from training import train
+from trainer import train
 from vgg import alexnet, vgg
 
 import faqonnx
@@ -99,8 +99,10 @@ def cached_cifar(folder: Path | None, part: str, classes: int) -> Path:
 def build(name: str, data: Path | None = None, weights: str | None = None, epochs: int | None = None) -> dict:
     """Writes NAME.onnx, NAME.int8.onnx and NAME.json, which says how they were made."""
     recipe = RECIPES[name]
-    small, weights = recipe.classes != IMAGENET_CLASSES, weights or recipe.weights
-    epochs = recipe.epochs if epochs is None else epochs
+    small, epochs = recipe.classes != IMAGENET_CLASSES, recipe.epochs if epochs is None else epochs
+    weights = weights or (None if small and not epochs else recipe.weights)  # ImageNet's are only a start for CIFAR
+    if epochs < 0:
+        raise InputError("Give 0 epochs or more.")
     if not small and (epochs or data is None):
         raise InputError(f"{name} is not trained here. Leave out --epochs, and give pictures to calibrate on: --data.")
     make_folder(CACHE)

@@ -49,7 +49,7 @@ def _records(file: Path) -> tuple[np.ndarray, np.ndarray]:
     if file.suffix == ".bin":
         label_bytes = 1 if "batch" in file.name else 2  # CIFAR-100 has a coarse label before the fine one
         records = np.fromfile(file, np.uint8).reshape(-1, label_bytes + _PIXELS)
-        return records[:, label_bytes:], records[:, label_bytes - 1]
+        return records[:, label_bytes:], records[:, label_bytes - 1].astype(int)
     with file.open("rb") as stream:
         batch = _ArraysOnly(stream, encoding="latin1").load()
     return batch["data"], np.array(batch.get("fine_labels") or batch["labels"])

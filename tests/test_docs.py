@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from builders import float_digits
+from commands import reference
 
 from faqonnx import convert, generate_faultmap
 from faqonnx.demo.run import MODEL, TEST_DATA, TRAINING_DATA
@@ -56,6 +57,10 @@ def test_every_command_of_a_page_succeeds(cli, workplace, page):
 
 
 def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_command_reference_is_current():
+    assert (ROOT / "docs/commands.md").read_text() == reference(), "Run: python docs/commands.py"

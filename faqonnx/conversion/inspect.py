@@ -1,21 +1,18 @@
 """What a model stores, where it lies on a chip, and what that chip would do to it."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
-
 from faqonnx.chip.faultmap import FaultMap, check_buffer
-from faqonnx.chip.image import BufferImage, Comparison
+from faqonnx.chip.image import Comparison
 from faqonnx.chip.mapping import Mapping, matching
 from faqonnx.chip.placement import Placement
+from faqonnx.conversion.dumps import compare_dump, export_buffers
 from faqonnx.conversion.result import Damage, distance
-from faqonnx.errors import InputError, blame
-from faqonnx.files import PathLike, check_output, make_folder, written_whole
+from faqonnx.errors import InputError
+from faqonnx.files import PathLike
 from faqonnx.graph.layer import Layer
 from faqonnx.graph.model import Model, ModelSource, type_name
 from faqonnx.graph.network import Network, find_network
@@ -90,9 +87,9 @@ def inspect(
     names = {name for pattern in split_list(layers) for name in matching(network.weights, pattern, "--layers")}
     chosen = [layer for layer in network.layers if not names or layer.name in names]
     in_buffer = {layer: placed[layer.name] for layer in chosen if layer.name in placed}
-    comparisons = _compare(in_buffer, Path(dump), fill, chip) if dump else []
+    comparisons = compare_dump(in_buffer, Path(dump), fill, chip) if dump else []
     if export:
-        _export(
+        export_buffers(
             network,
             in_buffer,
             Path(export),
@@ -153,41 +150,3 @@ def _other_integers(network: Network) -> list[str]:
         and name not in zero_points
         and math.prod(tensor.dims) > 1
     ]
-
-
-def _export(
-    network: Network, placed: dict[Layer, Placement], folder: Path, force: bool, inputs: list[Path | None]
-) -> None:
-    make_folder(folder)
-    paths = {
-        layer: folder / f"{place:03}_{re.sub(r'[^A-Za-z0-9.]+', '_', layer.name).strip('_')[:80]}.npz"
-        for place, layer in enumerate(network.layers)
-        if layer in placed
-    }
-    for path in paths.values():
-        check_output(path, force=force, inputs=inputs)
-    for layer, path in paths.items():
-        arrays = BufferImage.of(placed[layer], layer.codes()).arrays() | {
-            "layer": np.array(layer.name),
-            "version": np.array(1),
-        }
-        with written_whole(path) as file:
-            np.savez_compressed(file, allow_pickle=False, **arrays)
-
-
-def _compare(placed: dict[Layer, Placement], path: Path, fill: int, chip: FaultMap | None) -> list[Comparison]:
-    spans = sorted(
-        (each.layout.banks, each.start, each.start + each.length) for each in placed.values() if each.explicit is None
-    )
-    if any(one[0] == other[0] and one[2] > other[1] for one, other in pairwise(spans)):
-        raise InputError(
-            "Under this mapping the layers take turns in the buffer. Name the one that the dump holds with --layers."
-        )
-    with blame(f"Cannot read the dump {path}", "Give a file of the buffer's raw bytes.", OSError, ValueError):
-        dump = np.memmap(path, np.uint8, "r")
-    comparisons = [
-        BufferImage.of(placement, layer.codes()).compare(dump, fill, chip) for layer, placement in placed.items()
-    ]
-    if not any(comparison.compared for comparison in comparisons):
-        raise InputError(f"No weight of these layers lies within the dump {path}. Check --layers and --fill.")
-    return comparisons

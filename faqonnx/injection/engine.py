@@ -19,6 +19,7 @@ from faqonnx.injection.faults import Fault
 from faqonnx.injection.patch import can_patch, channel_patch
 from faqonnx.injection.sites import Site, find_sites
 from faqonnx.injection.stages import Stage, Stages
+from faqonnx.injection.tolerance import differing, has_rows, room_for
 from faqonnx.runtime.dataset import Batch
 from faqonnx.runtime.metrics import predictions
 from faqonnx.runtime.signature import Signature
@@ -77,13 +78,13 @@ class Engine:
         ]
         stage = self._stages.making(sorted({*names, *self._stages.cuts, *self.outputs}), example.inputs)
         shapes = []
-        if all(_has_rows(array, example.samples) for array in example.inputs.values()):
+        if all(has_rows(array, example.samples) for array in example.inputs.values()):
             for count in (1, 2):
                 with suppress(InputError):
                     values = self._stages.run(
                         stage, {name: array[:1].repeat(count, 0) for name, array in example.inputs.items()}
                     )
-                    shapes.append([array.shape[1:] if _has_rows(array, count) else count for array in values.values()])
+                    shapes.append([array.shape[1:] if has_rows(array, count) else count for array in values.values()])
         self._stages.forget(stage)
         self.signature = replace(self.signature, one_by_one=len(shapes) < 2 or shapes[0] != shapes[1])
 
@@ -103,10 +104,12 @@ class Engine:
         for stage in self._whole:
             values |= self._stages.run(stage, values)
         separable = (
-            count > 1 and not self.signature.fixed_batch and all(_has_rows(array, count) for array in values.values())
+            count > 1 and not self.signature.fixed_batch and all(has_rows(array, count) for array in values.values())
         )
         room = {
-            name: self._room(array, count, robust=True) for name, array in values.items() if name not in batch.inputs
+            name: room_for(array, count, self._tolerance, robust=True)
+            for name, array in values.items()
+            if name not in batch.inputs
         }
         return Golden(batch, values, room, separable)
 
@@ -121,7 +124,7 @@ class Engine:
             )
         values = self._stages.run(self._stages.making([site.output for site in sites], example.inputs), example.inputs)
         count = example.samples + example.padding
-        if mixed := [site.name for site in sites if count > 1 and not _has_rows(values[site.output], count)]:
+        if mixed := [site.name for site in sites if count > 1 and not has_rows(values[site.output], count)]:
             raise InputError(
                 f"The output of {mixed[0]} mixes the samples of the fixed batch. Export the model for a batch of 1."
             )
@@ -188,12 +191,10 @@ class Engine:
         for stage in [] if self._tolerance else route.chain:  # a tolerance covers the rounding
             values |= (made := self._stages.run(stage, values))
             own |= {name: array for name, array in made.items() if name in own}
-            if (cut := self._cut_of(stage)) and not self._differs(
-                values[cut], golden.values[cut], golden.room[cut]
-            ).any():
+            if (cut := self._cut_of(stage)) and not differing(values[cut], golden.values[cut], golden.room[cut]).any():
                 break
         count = golden.batch.samples + golden.batch.padding
-        rows = all(_has_rows(start[name], count) and start[name].ndim > 1 for name in route.start.outputs)  # no shapes
+        rows = all(has_rows(start[name], count) and start[name].ndim > 1 for name in route.start.outputs)  # no shapes
         return start, Golden(golden.batch, own, golden.room, golden.separable and rows)
 
     def _apply(self, fault: Fault, place: _Place, start: Values, golden: Golden) -> Effect:
@@ -226,7 +227,9 @@ class Engine:
         )
         old = output[channel].copy()
         # One channel's change is measured against that channel, so that a quiet one is not overlooked.
-        rows = np.flatnonzero(np.broadcast_to(self._differs(change, np.float32(0), self._room(old, count)), count))
+        rows = np.flatnonzero(
+            np.broadcast_to(differing(change, np.float32(0), room_for(old, count, self._tolerance)), count)
+        )
         if not len(rows):
             return _NO_EFFECT
         output[channel] += change
@@ -256,7 +259,7 @@ class Engine:
                 values[name] = later.pop(name)(name, values[name], True)
             if (cut := self._cut_of(stage)) and not later:
                 expected, room = golden.values[cut], golden.room[cut]
-                differs = self._differs(
+                differs = differing(
                     values[cut], *((expected, room) if len(rows) == count else (expected[rows], room[rows]))
                 )
                 alive[rows] &= differs
@@ -272,48 +275,23 @@ class Engine:
         differs = np.zeros(len(rows), bool)
         for name, output in zip(self.outputs, outputs, strict=True):
             picked = slice(None) if len(rows) == count else rows
-            differs |= self._differs(
+            differs |= differing(
                 output, golden.values[name][picked] if output.ndim else golden.values[name], golden.room[name][picked]
             )
-        if self._tolerance and _has_rows(outputs[0], len(rows)) and (found := predictions(outputs[0])) is not None:
+        if self._tolerance and has_rows(outputs[0], len(rows)) and (found := predictions(outputs[0])) is not None:
             differs |= (found != predictions(golden.values[self.outputs[0]][rows])).reshape(len(rows), -1).any(1)
         differs &= alive[rows]
         return Effect(
             rows[differs],
-            [output[differs] if _has_rows(output, len(rows)) else output[None].copy() for output in outputs],
+            [output[differs] if has_rows(output, len(rows)) else output[None].copy() for output in outputs],
         )
 
     def _cut_of(self, stage: Stage) -> str | None:
         """The cut that the stage ends at, if nothing else of it is needed later."""
         return stage.outputs[0] if len(stage.outputs) == 1 and stage.outputs[0] in self._stages.cuts else None
 
-    def _room(self, array: Array, count: int, robust: bool = False) -> Array:
-        rows = array.reshape(count if _has_rows(array, count) else 1, -1)
-        if array.dtype != np.float32 or not self._tolerance:
-            return np.zeros(len(rows), np.float32)
-        with np.errstate(all="ignore"):
-            size = np.sqrt(np.vecdot(rows, rows) / max(rows.shape[1], 1))
-            if robust and rows.size:  # one huge value, such as a mask's, must not excuse changes in the others
-                some = np.sort(np.abs(rows[:, :: rows.shape[1] // 500 * 2 + 1]), 1)
-                size = np.minimum(size, 4 * some[np.arange(len(some)), -1 - (some > 0).sum(1) // 2])
-            return np.asarray(np.nan_to_num(self._tolerance * size, posinf=0))
-
-    @staticmethod
-    def _differs(array: Array, expected: Array | np.float32, room: Array) -> Array:
-        if not room.any():
-            return np.asarray(
-                ((array != expected) & ((array == array) | (expected == expected))).reshape(len(room), -1).any(1)
-            )
-        with np.errstate(all="ignore"):
-            difference = np.asarray(array - expected).reshape(len(room), -1)
-        return np.asarray(~(np.abs(difference, out=difference).max(1) <= room))
-
 
 _NO_EFFECT = Effect(np.zeros(0, int), [])
-
-
-def _has_rows(array: Array, count: int) -> bool:
-    return array.ndim > 0 and len(array) == count
 
 
 def _some(rows: Array, count: int, golden: Golden) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from faqonnx.conversion.split import split
-from faqonnx.errors import InputError, blame
+from faqonnx.errors import InputError, blame, require_extra
 from faqonnx.files import PathLike, make_folder
 from faqonnx.graph.builder import with_opset
 from faqonnx.graph.model import Model, ModelSource
@@ -88,6 +88,8 @@ def bottleneck(
     channels, beta = KINDS[kind][1] if channels is None else channels, 0.08 if beta is None and kind == "vae" else beta
     if not 1 <= channels <= MAX_CHANNELS or not 0 <= (beta or 0) < 1e6 or not 0 < speed < 1e3:
         raise InputError(f"Give 1 to {MAX_CHANNELS} channels, a beta of 0 or more, and a speed above 0.")
+    if kind == "vae":
+        require_extra("constriction", "coder")
     original, dataset, place = (
         with_opset(Model.load(model), _OPSET),
         Dataset.load(data, preprocess, classes),

@@ -90,3 +90,18 @@ def test_every_public_name_exists_without_torch():
     program = "import sys; sys.modules['torch'] = None; from faqonnx import convert, evaluate, run_demo; run_demo()"
     subprocess.run([sys.executable, "-c", program], check=True)
     assert all(callable(getattr(faqonnx, name)) for name in faqonnx.__all__)
+
+
+@pytest.mark.parametrize(
+    ("absent", "extra", "arguments"),
+    [
+        ("torch", "train", "retrain m --faultmap c --data d -o o"),
+        ("torch", "train", "bottleneck m --at t --data d -o o"),
+        ("constriction", "coder", "bottleneck m --at t --data d -o o --kind vae"),
+        ("distributed", "cluster", "sweep m --data d --scheduler 127.0.0.1:1"),
+    ],
+)
+def test_a_missing_extra_gives_the_install_command(absent, extra, arguments):
+    program = f"import sys; sys.modules['{absent}'] = None; from faqonnx_cli.main import main; main()"
+    result = subprocess.run([sys.executable, "-c", program, *arguments.split()], capture_output=True, text=True)
+    assert result.returncode == 2 and result.stderr.endswith(f'pip install "faqonnx[{extra}]"\n')

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -59,11 +56,3 @@ def test_the_public_layer_gives_reproducible_weights_and_passes_gradients():
     assert list(made) == ["0"]
     assert reads_back(np.rint((module[0].weight.flatten(1) / made["0"].scale).detach().numpy()).astype(np.int8), CHIP)
     assert module[0].parametrizations.weight.original.grad.abs().sum() > 0
-
-
-def test_without_torch_the_message_gives_the_install_command():
-    program = "import sys; sys.modules['torch'] = None; from faqonnx_cli.main import main; main()"
-    arguments = ["retrain", "m.onnx", "--faultmap", "c.npz", "--data", "d.npz", "-o", "o.onnx"]
-    result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
-    assert result.returncode == 2
-    assert 'pip install ".[train]"' in result.stderr
