@@ -47,7 +47,7 @@ class Study:
     test: Path
     training: Path
     head: str  # the unsplit network's layers that faults hit
-    samples: int
+    samples: int  # for the tile faults; the weight faults get a quarter
     ners: list[float]
     margin: float  # of the weight campaign
 
@@ -66,15 +66,17 @@ class Study:
 
     def inject(self, model: Path, layers: str) -> list[faqonnx.Campaign]:
         """As in the paper, faults hit the head's convolutions, and not the sums inside a GDN."""
-        keys = {"model": str(model), "data": str(self.test), "preprocess": "imagenet", "samples": self.samples}
+        keys = {"model": str(model), "data": str(self.test), "preprocess": "imagenet"}
         kinds = {
-            "weight": {"confidence": 0.98, "margin": self.margin},
-            "tile": {"bits": BITS, "ber": BERS, "ner": self.ners},
+            "weight": (self.samples // 4, {"confidence": 0.98, "margin": self.margin}),
+            "tile": (self.samples, {"bits": BITS, "ber": BERS, "ner": self.ners}),
         }
         folder = self.folder / "campaigns" / load_whole(model).digest()[:16]
         return [
-            faqonnx.run_campaign(keys | {"faults": [{"kind": kind, "layers": layers, **more}]}, folder / kind)
-            for kind, more in kinds.items()
+            faqonnx.run_campaign(
+                keys | {"samples": count, "faults": [{"kind": kind, "layers": layers, **more}]}, folder / kind
+            )
+            for kind, (count, more) in kinds.items()
         ]
 
     def run(self, name: str, model: Path, sent: object) -> list[faqonnx.Campaign]:

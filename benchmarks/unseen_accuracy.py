@@ -4,6 +4,7 @@ pip install ".[models]" transformers && python benchmarks/unseen_accuracy.py [Re
 """
 
 import sys
+from statistics import mean
 
 from common import heading, row
 from unseen import unseen
@@ -11,6 +12,7 @@ from unseen import unseen
 import faqonnx
 
 METHODS = ("nearest", "balanced", "calibrated")
+CHIPS = {"DistilBERT": 3}  # for the methods without data: two logits vary much from chip to chip
 
 
 def main(names: list[str]) -> None:
@@ -18,12 +20,17 @@ def main(names: list[str]) -> None:
     for name in names:
         case = unseen(name)
         for rate in (0.001, 0.01, 0.04):
-            chip, cells = faqonnx.generate_faultmap(rate, 0), []
+            cells = []
             for method in METHODS:
-                data = case.calibration if method == "calibrated" else None
-                model = faqonnx.convert(case.int8, chip, method=method, data=data).model
-                found = faqonnx.evaluate(model, case.test, faultmap=chip, reference=case.int8)
-                cells.append(f"{found.sqnr_db:.1f} dB, {found.agreement:.0%}")
+                data, found = case.calibration if method == "calibrated" else None, []
+                for chip in (
+                    faqonnx.generate_faultmap(rate, seed) for seed in range(1 if data else CHIPS.get(name, 1))
+                ):
+                    model = faqonnx.convert(case.int8, chip, method=method, data=data).model
+                    found.append(faqonnx.evaluate(model, case.test, faultmap=chip, reference=case.int8))
+                cells.append(
+                    f"{mean(each.sqnr_db for each in found):.1f} dB, {mean(each.agreement for each in found):.0%}"
+                )
             row(name, f"{rate:.1%}", *cells)
 
 

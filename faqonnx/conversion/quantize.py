@@ -13,18 +13,19 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from faqonnx.errors import InputError, blame
 from faqonnx.files import PathLike
-from faqonnx.graph.builder import with_opset
+from faqonnx.graph.builder import Builder, with_opset
+from faqonnx.graph.cut import prune
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
 from faqonnx.graph.operators import OPERATORS
 from faqonnx.graph.provenance import is_hardened
-from faqonnx.graph.scope import Scope, label
+from faqonnx.graph.scope import Scope, attribute, label
 from faqonnx.progress import Progress, silent
 from faqonnx.results import Result
 from faqonnx.runtime.dataset import Dataset, DataSource
@@ -35,7 +36,7 @@ from faqonnx.weight import Array
 
 _OPSETS = {8: 13, 4: 21}  # that weights of so many bits need
 _POOR_SQNR = {8: 10, 4: 3}  # dB
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _JUDGED_BATCHES = 4
 
 
@@ -115,7 +116,10 @@ def _quantized(
             yield batch.inputs
 
     reader, layers_only = feeds(), reach != "all"
-    others = [node.name for node in scope.nodes if node.op_type in _LAYERS and not _is_layer(scope, node)]
+    left_out = [node.name for node in scope.nodes if _table(scope, node) is not None]
+    left_out += [
+        node.name for node in scope.nodes if layers_only and node.op_type in _LAYERS and not _is_layer(scope, node)
+    ]
     quantize_static(
         model.path,
         target,
@@ -125,13 +129,34 @@ def _quantized(
         per_channel=per_channel,
         activation_type=QuantType.QUInt8,
         weight_type=QuantType.QInt8,
-        nodes_to_exclude=others if layers_only else None,
+        nodes_to_exclude=left_out,
         extra_options={
             "TensorQuantOverrides": _weight_overrides(scope, bits, per_channel),
             "OpTypesToExcludeOutputQuantization": list(_LAYERS) if layers_only else [],
         },
     )
-    return Model.load(onnx.load(target)), samples
+    result = Model.load(onnx.load(target))
+    _quantize_tables(result, per_channel)
+    return result, samples
+
+
+def _quantize_tables(model: Model, per_channel: bool) -> None:
+    """The quantizer would give an embedding unsigned codes and one scale. Most are then tiny, and a stuck bit swamps them."""
+    builder = Builder(model)
+    for node in builder.scope.nodes:
+        if (table := _table(builder.scope, node)) is not None:
+            values, builder.prefix, rows = model.read(table), f"{label(node)}/", node.output[0]
+            scale = np.maximum(np.abs(values).max(0 if per_channel else None), np.float32(1e-12)) / 127
+            node.input[0] = builder.store(f"{table.name}_quantized", np.rint(values / scale).astype(np.int8))
+            node.output[0] = builder.scope.unused_name(f"{rows}_quantized")
+            builder.add("DequantizeLinear", node.output[0], scale, np.zeros_like(scale, np.int8), output=rows, axis=-1)
+    builder.sort()
+    prune(model)
+
+
+def _table(scope: Scope, node: NodeProto) -> TensorProto | None:
+    table = scope.tensor(node.input[0]) if node.op_type == "Gather" and not attribute(node, "axis") else None
+    return table if table is not None and len(table.dims) == 2 and table.data_type == TensorProto.FLOAT else None
 
 
 def _sqnr(model: Model, original: Model, dataset: Dataset) -> float:
@@ -143,7 +168,7 @@ def _sqnr(model: Model, original: Model, dataset: Dataset) -> float:
 
 
 def _is_layer(scope: Scope, node: NodeProto) -> bool:
-    return node.op_type in _LAYERS and any(map(scope.is_constant, node.input[: 1 if node.op_type == "Gather" else 2]))
+    return node.op_type in _LAYERS and any(map(scope.is_constant, node.input[:2]))
 
 
 def _has_attention(scope: Scope) -> bool:

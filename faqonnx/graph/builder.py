@@ -24,7 +24,7 @@ class Builder:
         """Gives the node's output. An array among the inputs is stored."""
         name = self.scope.unused_name(self.prefix + (name or operator))
         names = [
-            each if isinstance(each, str) else self._store(f"{name}.{slot}", each) for slot, each in enumerate(inputs)
+            each if isinstance(each, str) else self.store(f"{name}.{slot}", each) for slot, each in enumerate(inputs)
         ]
         output = output or self.scope.unused_name(f"{name}_output")
         self.scope.graph.node.append(helper.make_node(operator, names, [output], name, **attributes))
@@ -35,7 +35,7 @@ class Builder:
         del self.scope.graph.node[:]
         self.scope.graph.node.extend(ordered)
 
-    def _store(self, stem: str, values: Array | np.generic) -> str:
+    def store(self, stem: str, values: Array | np.generic) -> str:
         tensor = numpy_helper.from_array(np.asarray(values), self.scope.unused_name(stem))
         self.scope.graph.initializer.append(tensor)
         return tensor.name

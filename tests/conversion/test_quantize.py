@@ -33,3 +33,17 @@ def test_a_cnn_stays_in_integers_throughout():
     result = quantize(float_cnn(), pictures(64))
     measured = -20 * np.log10(error(run(result.model, pictures(64)), run(float_cnn(), pictures(64))))
     assert result.activations == "all" and result.sqnr_db == pytest.approx(measured, abs=1)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_an_embedding_table_gets_signed_codes_that_fill_their_range(bits):
+    graph, tokens = Graph(), np.random.default_rng(0).integers(50, size=(40, 6))
+    rows = graph.Gather(graph.floats(50, 16), graph.input("n", 6, dtype=np.int64), name="table")
+    model = graph.model(graph.MatMul(rows, graph.floats(16, 4)), opset=17)
+    result = quantize(model, tokens, bits=bits).model
+    assert (np.abs(codes_of(result)["table"]).max(1) == 127).all()
+    converted = convert(result, generate_faultmap(0.01, 0))
+    assert converted.channels_moved and error(run(converted.model, tokens), run(result, tokens)) < 0.2
+    assert (
+        codes_of(result)["table"].dtype == np.int8 and error(run(result, tokens), run(model, tokens)) < 0.8 / bits**1.25
+    )
