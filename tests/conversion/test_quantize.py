@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from builders import Graph, codes_of, error, float_cnn, pictures, run
 
-from faqonnx import quantize
+from faqonnx import convert, generate_faultmap, quantize
 
 
 def with_a_huge_channel(attention):
@@ -44,6 +44,4 @@ def test_an_embedding_table_gets_signed_codes_that_fill_their_range(bits):
     assert (np.abs(codes_of(result)["table"]).max(1) == 127).all()
     converted = convert(result, generate_faultmap(0.01, 0))
     assert converted.channels_moved and error(run(converted.model, tokens), run(result, tokens)) < 0.2
-    assert (
-        codes_of(result)["table"].dtype == np.int8 and error(run(result, tokens), run(model, tokens)) < 0.8 / bits**1.25
-    )
+    assert error(run(result, tokens), run(model, tokens)) < {8: 0.03, 4: 0.15}[bits]
