@@ -35,6 +35,7 @@ def bottleneck(model: Path, at: str, data: str, as_json: bool, **settings: Any) 
     with progress_bar() as progress:
         result = faqonnx.bottleneck(model, at, data, progress=progress, **settings)
     accuracies = f"{percent(result.accuracy)}; the original has {percent(result.original_accuracy)}"
+    is_poor = result.agreement is not None and result.agreement < 0.9
     show(
         result,
         [
@@ -50,6 +51,10 @@ def bottleneck(model: Path, at: str, data: str, as_json: bool, **settings: Any) 
             (
                 "Sent",
                 f"{result.bytes_per_sample:,.0f} bytes a sample; input {result.input_bytes:,}, plain cut {result.cut_bytes:,}",
+            ),
+            (
+                "Note",
+                "It is far from the original. Try more data, epochs or channels, or an earlier cut." if is_poor else "",
             ),
             ("Written to", str(result.output)),
         ],

@@ -24,7 +24,8 @@ def quantize(model: Path, data: str, as_json: bool, **settings: Any) -> None:
     show(
         result,
         [
-            ("Layers", f"{result.layers:,}, with {result.weights:,} weights of {result.bits} bits"),
+            ("Layers", f"{result.layers:,}, with {result.weights:,} weights"),
+            ("Weights", "8 bits" if result.bits == 8 else f"{result.bits} bits; any embeddings have 8"),
             *outside_memory([], result.float_layers),
             ("Activations", f"8 bits, {result.activations}"),
             ("Samples", f"{result.samples:,}"),

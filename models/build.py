@@ -12,17 +12,20 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import torch
-from cifar import read_cifar
-from export import as_onnx
-from huggingface_hub import hf_hub_download
-from mobilenet import mobilenetv2
-from resnet import ResNet
-from safetensors.torch import load_file
-from torch import Tensor, nn
-from trainer import train
-from vgg import alexnet, vgg
+try:
+    import numpy as np
+    import torch
+    from cifar import read_cifar
+    from export import as_onnx
+    from huggingface_hub import hf_hub_download
+    from mobilenet import mobilenetv2
+    from resnet import ResNet
+    from safetensors.torch import load_file
+    from torch import Tensor, nn
+    from trainer import train
+    from vgg import alexnet, vgg
+except ModuleNotFoundError as missing:
+    sys.exit(f'Error: This needs {missing.name}, which is not installed. In the clone, run: pip install ".[models]"')
 
 import faqonnx
 from faqonnx.errors import InputError, blame, listing
@@ -64,12 +67,17 @@ RECIPES = {
 
 def read_weights(source: str) -> dict[str, Tensor]:
     """From a checkpoint file, or a name on Hugging Face."""
-    with blame(f"Cannot read the weights {source}", "Give a checkpoint, or a name on Hugging Face.", Exception):
+    with blame(f"{source} is no file, nor a model on Hugging Face", "Check the name.", Exception):
         path = source if Path(source).is_file() else hf_hub_download(source, "model.safetensors")
+    try:
         state = load_file(path) if path.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
         state = next((state[key] for key in ("state_dict", "model", "net") if key in state), state)
         parts = ((name.removeprefix("module.").rpartition("."), tensor) for name, tensor in state.items())
         return {f"{_TIMM_VGG.get(layer, layer)}.{role}": tensor for (layer, _, role), tensor in parts}
+    except Exception as error:  # torch's own message advises loading it unsafely
+        raise InputError(
+            f"{source} is no checkpoint. Give a state dict, saved by safetensors or torch.save."
+        ) from error
 
 
 def load_weights(network: nn.Module, source: str, will_train: bool) -> None:
@@ -145,7 +153,7 @@ def main() -> None:
         else:
             print("It is built already; --force builds it again.")
     except InputError as error:
-        sys.exit(f"Error: {error}")
+        parser.exit(2, f"Error: {error}\n")
     print(f"{record.with_suffix('.onnx')}\n{record.with_suffix('.int8.onnx')}\n{record.read_text()}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from faqonnx.errors import InputError
+from faqonnx.errors import InputError, blame
 
 _STEMS = {"train": ("data_batch_[1-5]", "train"), "test": ("test_batch", "test")}
 _PIXELS = 3 * 32 * 32
@@ -15,21 +15,28 @@ _PIXELS = 3 * 32 * 32
 
 def read_cifar(folder: Path, part: str, classes: int) -> dict[str, np.ndarray]:
     """The part train or test, as uint8 `images` [samples, 32, 32, 3] and `labels`."""
-    if (folder / part).is_dir():
-        images, labels = _pictures(folder / part)
-    else:
-        patterns = [f"{within}{stem}{end}" for within in ("", "*/") for stem in _STEMS[part] for end in ("", ".bin")]
-        files = next(filter(None, (sorted(filter(Path.is_file, folder.glob(pattern))) for pattern in patterns)), None)
-        if files is None:
-            raise InputError(
-                f"{folder} holds no CIFAR {part} set. Give the unpacked archive, or a folder of {part}/CLASS/*.png."
-            )
-        rows, labels = map(np.concatenate, zip(*(_records(file) for file in files), strict=True))
-        images = rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+    damage = OSError, ValueError, KeyError, TypeError, EOFError, pickle.UnpicklingError
+    with blame(f"A file of the {part} set in {folder} is damaged", "Download the data set again.", *damage):
+        images, labels = _read(folder, part)
+    if images.shape[1:] != (32, 32, 3):
+        raise InputError(f"{folder / part} holds no pictures of 32 x 32 in class folders. Give CIFAR-{classes}.")
     if labels.max(initial=-1) + 1 != classes:
         raise InputError(f"{folder} has {labels.max(initial=-1) + 1} classes, not {classes}. Give CIFAR-{classes}.")
     order = np.random.default_rng(0).permutation(len(labels))  # so that the first samples are a fair part of them
     return {"images": images[order], "labels": labels[order].astype(np.int64)}
+
+
+def _read(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
+    if (folder / part).is_dir():
+        return _pictures(folder / part)
+    patterns = [f"{within}{stem}{end}" for within in ("", "*/") for stem in _STEMS[part] for end in ("", ".bin")]
+    files = next(filter(None, (sorted(filter(Path.is_file, folder.glob(pattern))) for pattern in patterns)), None)
+    if files is None:
+        raise InputError(
+            f"{folder} holds no CIFAR {part} set. Give the unpacked archive, or a folder of {part}/CLASS/*.png."
+        )
+    rows, labels = map(np.concatenate, zip(*(_records(file) for file in files), strict=True))
+    return rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels
 
 
 def _pictures(folder: Path) -> tuple[np.ndarray, np.ndarray]:

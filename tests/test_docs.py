@@ -58,8 +58,10 @@ def test_every_command_of_a_page_succeeds(cli, workplace, page):
 
 def test_every_link_leads_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+            headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in ("", *anchors), f"{page.name}: {target}#{anchor}"
 
 
 def test_the_command_reference_is_current():

@@ -80,3 +80,12 @@ def test_a_recipe_trains_from_a_checkpoint_and_exports_what_it_is_given(tmp_path
         )
     with pytest.raises(InputError, match=r"has no conv1\.weight"):
         build.build("resnet18-cifar10", data, given, 0)
+
+
+def test_damaged_files_and_pictures_of_another_size_are_refused(tmp_path):
+    (write_cifar(tmp_path / "cut", "binary", 10) / "test_batch.bin").write_bytes(bytes(5000))
+    for file in write_cifar(tmp_path / "large", "pictures", 10).glob("test/*/*"):
+        Image.new("RGB", (64, 64)).save(file)
+    for name, cause in (("cut", "is damaged"), ("large", "32 x 32")):
+        with pytest.raises(InputError, match=cause):
+            read_cifar(tmp_path / name, "test", 10)

@@ -19,7 +19,7 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from faqonnx.errors import InputError, blame
 from faqonnx.files import PathLike
-from faqonnx.graph.builder import Builder, with_opset
+from faqonnx.graph.builder import Builder, drop_stored_inputs, name_nodes, with_opset
 from faqonnx.graph.cut import prune
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.network import find_network
@@ -155,7 +155,7 @@ def _quantize_tables(model: Model, per_channel: bool) -> None:
 
 
 def _table(scope: Scope, node: NodeProto) -> TensorProto | None:
-    table = scope.tensor(node.input[0]) if node.op_type == "Gather" and not attribute(node, "axis") else None
+    table = scope.tensor(node.input[0]) if node.op_type == "Gather" and attribute(node, "axis", 0) in (0, -2) else None
     return table if table is not None and len(table.dims) == 2 and table.data_type == TensorProto.FLOAT else None
 
 
@@ -179,8 +179,9 @@ def _has_attention(scope: Scope) -> bool:
 def _simplified(model: Model, opset: int, folder: Path) -> Path:
     """With constants and batch normalisation folded into the weights, which would otherwise stay in float."""
     raw, simple, copy = folder / "float.onnx", folder / "simple.onnx", with_opset(model, opset)
-    for node in copy.proto.graph.node:  # the quantizer is told by name which to leave out
-        node.name = label(node)
+    scope = Scope(copy)
+    name_nodes(scope, scope.nodes)  # the quantizer is told by name which to leave out
+    drop_stored_inputs(copy)
     copy.save(raw)
     options = SessionOptions()
     options.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_BASIC

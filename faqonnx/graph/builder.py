@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from onnx import ValueInfoProto, helper, numpy_helper, version_converter
+from onnx import NodeProto, ValueInfoProto, helper, numpy_helper, version_converter
 
 from faqonnx.errors import blame
 from faqonnx.graph.model import Model
-from faqonnx.graph.scope import Scope
+from faqonnx.graph.scope import Scope, label
 from faqonnx.weight import Array
 
 
@@ -50,15 +50,25 @@ def with_opset(model: Model, opset: int) -> Model:
         copy.proto.ir_version = max(
             copy.proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
         )
-    if (
-        model.proto.ir_version < 4
-    ):  # there every initializer is an input too; later, that would keep it from being folded
-        scope = Scope(copy)
-        inputs = [value for value in scope.graph.input if value.name in scope.inputs]
-        del scope.graph.input[:]
-        scope.graph.input.extend(inputs)
-        copy.proto.ir_version = max(copy.proto.ir_version, 4)
+    if model.proto.ir_version < 4:  # there every initializer must be an input too
+        drop_stored_inputs(copy)
     return copy
+
+
+def drop_stored_inputs(model: Model) -> None:
+    """An initializer that is also an input may be overridden, so it is never folded."""
+    scope = Scope(model)
+    inputs = [value for value in scope.graph.input if value.name in scope.inputs]
+    del scope.graph.input[:]
+    scope.graph.input.extend(inputs)
+    model.proto.ir_version = max(model.proto.ir_version, 4)
+
+
+def name_nodes(scope: Scope, nodes: Iterable[NodeProto]) -> None:
+    """A node without a name gets the one that it went by, its output's, unless another node has that."""
+    taken = {node.name for node in scope.nodes}
+    for node in nodes:
+        node.name = node.name or (scope.unused_name(label(node)) if label(node) in taken else label(node))
 
 
 def with_outputs(model: Model, names: Iterable[str]) -> Model:

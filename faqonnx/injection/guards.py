@@ -8,8 +8,8 @@ import math
 import numpy as np
 from onnx import TensorProto, helper
 
-from faqonnx.graph.builder import Builder
-from faqonnx.graph.scope import label, operator
+from faqonnx.graph.builder import Builder, name_nodes
+from faqonnx.graph.scope import operator
 from faqonnx.graph.split import HIGHEST, LOWEST
 from faqonnx.weight import Array
 
@@ -74,7 +74,7 @@ def insert_guard(builder: Builder, tensor: str, extent: Extent) -> None:
         extent.mean.reshape(extent.shape).astype(np.float32),
         extent.limits(),
     )
-    source.name = label(source)  # a node without a name goes by its output, which is about to change
+    name_nodes(scope, [source])  # before its output changes
     builder.prefix = f"{source.name}/guard/"
     x = source.output[list(source.output).index(tensor)] = scope.unused_name(f"{tensor}_unguarded")
     x = x if is_float32 else builder.add("Cast", x, to=TensorProto.FLOAT)

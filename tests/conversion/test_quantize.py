@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from builders import Graph, codes_of, error, float_cnn, pictures, run
+from onnx import helper
 
 from faqonnx import convert, generate_faultmap, quantize
 
@@ -45,3 +46,11 @@ def test_an_embedding_table_gets_signed_codes_that_fill_their_range(bits):
     converted = convert(result, generate_faultmap(0.01, 0))
     assert converted.channels_moved and error(run(converted.model, tokens), run(result, tokens)) < 0.2
     assert error(run(result, tokens), run(model, tokens)) < {8: 0.03, 4: 0.15}[bits]
+
+
+def test_names_that_clash_and_weights_that_are_inputs_make_no_difference(capfd):
+    model = float_cnn()
+    model.graph.node[0].name, model.graph.node[1].name = "", model.graph.node[0].output[0]
+    model.graph.input.extend(helper.make_tensor_value_info(each.name, 1, each.dims) for each in model.graph.initializer)
+    result, plain = (quantize(each, pictures(64)).model for each in (model, float_cnn()))
+    assert np.array_equal(run(result, pictures()), run(plain, pictures())) and not capfd.readouterr().err
