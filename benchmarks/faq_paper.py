@@ -74,7 +74,7 @@ class Network:
         def converted(chip: faqonnx.FaultMap) -> faqonnx.Model:
             if training:  # from the original, as in the paper
                 return faqonnx.retrain(
-                    self.model, chip, self.data("train", TRAINING_SAMPLES), start="original", **training
+                    self.model, chip, self.data("train", TRAINING_SAMPLES), start="original", batch_size=32, **training
                 ).model
             data = self.data("train", CALIBRATION_SAMPLES) if method == "calibrated" else None
             return faqonnx.convert(self.model, chip, method=method, data=data).model

@@ -18,8 +18,9 @@ from faqonnx.training.fault_aware import FaultAwareRound
 from faqonnx.training.interpreter import Interpreter, as_tensor
 from faqonnx.weight import Array
 
-# Adam's step, as a share of a layer's range of codes, of a filter's norm, and of its scale.
-_CODE_RATE, _SHIFT_RATE, _GAIN_RATE = 5e-4, 1.5e-3, 1.5e-3
+# Adam's step, as a share of a layer's typical code, of a filter's norm, and of its scale.
+_CODE_RATE, _SHIFT_RATE, _GAIN_RATE = 3e-3, 1.5e-3, 1.5e-3
+_SHORT_FILTER = 576  # inputs. Adam moves all of a filter's weights together, so longer ones take shorter steps.
 
 
 class Student(nn.Module):
@@ -43,10 +44,7 @@ class Student(nn.Module):
         return self.interpreter.forward({**inputs, **stand_ins})
 
     def optimizer(self, speed: float) -> torch.optim.Optimizer:
-        groups = [
-            {"params": [layer.codes], "lr": speed * _CODE_RATE * 2**layer.round.cells.format.bits}
-            for layer in self.trained
-        ]
+        groups = [{"params": [layer.codes], "lr": speed * _CODE_RATE * layer.stride} for layer in self.trained]
         groups.append({"params": [layer.shifts for layer in self.trained], "lr": speed * _SHIFT_RATE})
         groups.append({"params": [layer.log_gains for layer in self.trained], "lr": speed * _GAIN_RATE})
         return torch.optim.Adam(groups, eps=1e-12, foreach=True)
@@ -71,6 +69,10 @@ class _TrainedLayer(nn.Module):
         self.affine, self.round = affine, round
         layer, storage = affine.layer, affine.layer.storage
         self.codes = nn.Parameter(as_tensor(np.ascontiguousarray(codes)))
+        typical = max(float(np.sqrt(np.mean((codes - layer.zero_points()) ** 2))), 1)
+        self.stride = typical * (
+            1 if layer.weight.kind == "embedding" else min(math.sqrt(_SHORT_FILTER / layer.weight.inputs), 1)
+        )
         self.shifts, self.log_gains = (nn.Parameter(torch.zeros(layer.weight.filters)) for _ in range(2))
         # The codes enter the graph where they are taken as integers, in whatever layout they have there.
         anchored = apply(storage.steps[: storage.anchor_step], storage.read())

@@ -56,3 +56,12 @@ def test_the_public_layer_gives_reproducible_weights_and_passes_gradients():
     assert list(made) == ["0"]
     assert reads_back(np.rint((module[0].weight.flatten(1) / made["0"].scale).detach().numpy()).astype(np.int8), CHIP)
     assert module[0].parametrizations.weight.original.grad.abs().sum() > 0
+
+
+def test_long_filters_do_not_diverge():
+    graph, x = Graph(), np.random.default_rng(0).uniform(size=(400, 8192)).astype(np.float32)
+    weights = graph.floats(8, 8192)
+    weights[:, 0] = 0.2  # so that the other codes are small
+    model = quantized(graph.model(graph.Gemm(graph.input("n", 8192), weights, transB=1)), {"x": x})
+    losses = retrain(model, generate_faultmap(0.04, 0), x, start="original", epochs=1, batch_size=8).losses
+    assert losses[1] < losses[0]
