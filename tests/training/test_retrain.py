@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from builders import cnn, codes_of, pictures, reads_back
+from builders import Graph, cnn, codes_of, pictures, quantized, reads_back
 
 from faqonnx import InputError, convert, evaluate, generate_faultmap, make_fault_aware, retrain
 from faqonnx.demo.run import MODEL, TEST_DATA, TRAINING_DATA
