@@ -1,9 +1,8 @@
-"""The gate's static check beside loading the model, and `fleet` beside `convert` and `gate` in a loop.
+"""`fleet` beside `convert` and `gate` in a loop.
 
 python benchmarks/release.py
 """
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -25,11 +24,6 @@ def chips(folder: Path, count: int, rate: float) -> list[Path]:
 def main(folder: Path) -> None:
     maps, out = chips(folder / "chips", CHIPS, 0.04), folder / "out.onnx"
     heading("Job", "Seconds", "Beside", "Its seconds", "Ratio")
-    measure([*FAQONNX, "convert", CASES["ResNet-18"].model, "--faultmap", maps[0], "-o", out, "--method", "nearest"], 1)
-    ours, _ = measure([*FAQONNX, "gate", out, "--faultmap", maps[0]], 3)
-    floor, _ = measure([sys.executable, "-c", "import onnx, sys; onnx.load(sys.argv[1])", out], 3)
-    row("`gate`, static, ResNet-18", ours, "loading the model", floor, ours / floor)
-
     case = CASES["ResNet-20"]
     judged = ["--data", case.test, "--preprocess", "imagenet", "--max-drop", 1]
     ours = measure([*FAQONNX, "fleet", case.model, *maps, *judged, "-o", folder / "lot"], 1)[0] / CHIPS

@@ -130,8 +130,10 @@ def model_jobs(name: str, folder: Path, out: Path) -> Iterator[Job]:
         lambda **given: faqonnx.fleet(int8, lot, folder=out, **given),
         {"min_cosine": 0} | test,
     )
-    config = campaign(folder, int8, case.test, 8)
-    yield Job("campaign run", run(9), ["campaign", "run", config, "-o", out], lambda: faqonnx.run_campaign(config, out))
+    config = campaign(folder, int8, case.test, 24)
+    yield Job(
+        "campaign run", run(25), ["campaign", "run", config, "-o", out], lambda: faqonnx.run_campaign(config, out)
+    )
 
 
 def faultmap_jobs(side: int, folder: Path, out: Path) -> Iterator[Job]:

@@ -134,13 +134,13 @@ def resnet50() -> None:
     )
     table_heading()
     study.run("Unsplit", study.model, "")
-    heading("One epoch", "Link", "Held-back loss", "Bytes", "Top-1")
+    heading("Three epochs", "Link", "Held-back loss", "Bytes", "Top-1")
     for name, at, settings in (
         ("CR+BQ 12", "/layer2/layer2.3/Relu_2_output_0", {"channels": 12}),
         ("VAE 0.08", "/layer1/layer1.2/Relu_2_output_0", {"beta": 0.08}),
     ):
-        _, result = study.train(name, at, epochs=1, batch_size=8, speed=0.2, **settings)
-        losses = " to ".join(f"{loss:.3g}" for loss in result["losses"])
+        _, result = study.train(name, at, epochs=3, batch_size=8, speed=0.2, **settings)
+        losses = " to ".join(f"{loss:.3g}" for loss in result["losses"][::3])
         row(name, result["link_shape"], losses, f"{result['bytes_per_sample']:,.0f}", 100 * result["accuracy"])
 
 

@@ -29,7 +29,7 @@ from faqonnx.text import split_list
 
 MAX_SAMPLES, MAX_VALUES = 4096, 1 << 26  # 445 pictures of 224 x 224
 _OPSET = 11  # for Round
-_TIMING_SECONDS = 1.0
+_TIMING_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
