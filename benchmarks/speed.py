@@ -125,7 +125,7 @@ def model_jobs(name: str, folder: Path, out: Path) -> Iterator[Job]:
     command = ["fleet", int8, *lot, "-o", out]
     yield Job(
         "fleet",
-        run(5),
+        run(9),
         command,
         lambda **given: faqonnx.fleet(int8, lot, folder=out, **given),
         {"min_cosine": 0} | test,
@@ -198,6 +198,8 @@ def growth(folder: Path, out: Path) -> None:
 
 def main(parts: list[str], folder: Path) -> None:
     out = folder / "out"
+    if "growth" in parts:  # first, since a child's peak memory is never under this process's own
+        growth(folder, out)
     heading("Command", "Input", "Floor", "Command, seconds", "Times the floor", "Function, seconds", "Times the floor")
     for name in filter(MAKERS.__contains__, parts):
         for job in model_jobs(name, folder, out):
@@ -205,8 +207,6 @@ def main(parts: list[str], folder: Path) -> None:
     for side in (256, 4096) if "faultmaps" in parts else ():
         for job in faultmap_jobs(side, folder, out):
             job.report(f"{side} x {side}", out)
-    if "growth" in parts:
-        growth(folder, out)
 
 
 if __name__ == "__main__":
