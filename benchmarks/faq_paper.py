@@ -33,7 +33,7 @@ METHODS = {"none": COLOURS[7], "nearest": COLOURS[1], "balanced": COLOURS[0], "c
 # The points that ResNet-18 loses on CIFAR-10, by the paper's text; and its Table II, in seconds.
 PAPER = {"none": {0.01: 15.8, 0.04: 79.5}, "nearest": {0.01: 0.65, 0.04: 3.15}}
 PAPER_RETRAINED = {(False, 1): {0.04: 5.15}, (False, 5): {0.04: 3.22, 0.2: 51.35}, (True, 5): {0.2: 2.94}}
-PAPER_SECONDS = {"resnet18": 2.346, "vgg11": 2.326, "mobilenetv2": 2.561}
+PAPER_SECONDS = {"resnet18-cifar100": 2.346, "vgg11-cifar100": 2.326, "mobilenetv2-cifar100": 2.561}
 
 
 class Network:
@@ -169,12 +169,12 @@ def headline(network: Network) -> None:
 
 
 def times() -> None:
-    """Table II. The time does not depend on the weights' values, so any build of a network will do."""
+    """Table II, for every network that is built, trained or not."""
     heading("Network", "The paper", "nearest", "As a command", "balanced", "As a command")
     with tempfile.TemporaryDirectory() as folder:
         faqonnx.generate_faultmap(0.04, 0).save(chip := Path(folder, "chip.npz"))
-        for name, paper in PAPER_SECONDS.items():
-            if (model := CACHE / f"{name}-cifar100.int8.onnx").exists():
+        for name in NETWORKS:
+            if (model := CACHE / f"{name}.int8.onnx").exists():
                 cells = []
                 for method in ("nearest", "balanced"):
                     runs = timeit.repeat(partial(faqonnx.convert, model, chip, method=method), number=1, repeat=3)
@@ -190,7 +190,7 @@ def times() -> None:
                         "--force",
                     ]
                     cells += [min(runs), measure([*FAQONNX, *command], 3)[0]]
-                row(name, paper, *cells)
+                row(name, PAPER_SECONDS.get(name, ""), *cells)
 
 
 def main(plot: Path | None) -> None:
