@@ -32,7 +32,7 @@ def harden(model: Path, data: str, layers: tuple[str, ...], as_json: bool, **set
             ("Guarded", f"{len(result.guarded):,} layers: {listing(result.guarded)}"),
             (
                 "Not guarded",
-                (result.unguarded and f"{listing(result.unguarded)} (in a subgraph, constant or infinite)") or "",
+                f"{listing(result.unguarded)} (in a subgraph, constant or infinite)" if result.unguarded else "",
             ),
             ("Link", "its quantizer now has a fixed range, and saturates" if result.saturating_link else ""),
             ("Ranges from", f"{result.samples:,} samples"),

@@ -12,7 +12,7 @@ from onnx import ValueInfoProto
 from faqonnx.graph.network import Network
 from faqonnx.graph.scope import Scope, Use, input_name, operator
 from faqonnx.graph.storage import MOVES
-from faqonnx.runtime.signature import Input, Signature
+from faqonnx.runtime.signature import Input, Signature, is_pictures
 from faqonnx.weight import Array
 
 _ELEMENTS = 1 << 20  # in all probes together: six pictures of 224 x 224
@@ -68,9 +68,10 @@ def _probe(scope: Scope, input: Input, shape: tuple[int, ...], random: np.random
     if not math.prod(shape) or (input.dtype.kind != "f" and input.dtype not in (np.uint8, np.int8)):
         return np.ones(shape, input.dtype)  # a mask, a length or a flag
     low, high = _range(scope, input)
-    if len(shape) == 4 and min(shape[1], shape[3]) <= 4 < shape[2]:
+    if is_pictures(shape):
         channels_last = shape[3] < shape[1]
-        values = _pictures(*((shape[0], shape[3], *shape[1:3]) if channels_last else shape), random=random)
+        height, width, channels = shape[1:] if channels_last else (*shape[2:], shape[1])
+        values = _pictures(shape[0], channels, height, width, random)
         values = values.transpose(0, 2, 3, 1) if channels_last else values
     else:
         values = 0.7 * random.standard_normal(shape, np.float32)

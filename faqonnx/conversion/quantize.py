@@ -194,7 +194,7 @@ def _weight_overrides(scope: Scope, bits: int, per_channel: bool) -> dict[str, A
     """Only the layers' weights get four bits: as the quantizer's default they would go to every stored operand."""
     overrides: dict[str, Any] = {}
     for node in scope.nodes:
-        tensor = scope.tensor(node.input[1]) if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") else None
+        tensor = scope.tensor(node.input[1]) if node.op_type in _LAYERS else None
         if tensor is not None and len(tensor.dims) > 1:
             view = OPERATORS[node.op_type][0].views(node, tuple(tensor.dims))[0]
             has_axis = per_channel and (

@@ -50,9 +50,9 @@ class Trace:
         try:
             self.values = dict(zip(session.output_shapes, session.run(inputs), strict=True))
         except InputError as error:
-            raise (
-                error if dataset else InputError(f"{error} The data was made up; give a real sample with --data.")
-            ) from error
+            if dataset:
+                raise
+            raise InputError(f"{error} The data was made up; give a real sample with --data.") from error
         self._declared = session.output_shapes
         self._work = {
             id(node): _multiply_adds(node, *(self.values[name].tolist() for name in shapes))

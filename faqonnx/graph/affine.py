@@ -6,6 +6,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from faqonnx.graph.layer import Layer
+from faqonnx.graph.operators import OUTPUT_ZERO_POINTS
 from faqonnx.graph.scope import Scope, Use, attribute, input_name, operator
 from faqonnx.weight import Array
 
@@ -113,17 +114,18 @@ def _additions(layer: Layer) -> list[Use]:
                 break
         elif kind == "Mul" and unscaled:
             unscaled = False
-        elif kind not in ("Cast", "QuantizeLinear", "DequantizeLinear") or _rectifies(scope, node, 2):
+        elif kind not in ("Cast", "QuantizeLinear", "DequantizeLinear") or _rectifies(scope, node):
             break
         name = node.output[0]
-    return [] if _rectifies(scope, layer.node, {"QGemm": 8}.get(layer.node.op_type, 7)) else additions
+    return [] if _rectifies(scope, layer.node) else additions
 
 
-def _rectifies(scope: Scope, node: NodeProto, slot: int) -> bool:
+def _rectifies(scope: Scope, node: NodeProto) -> bool:
     """Quantizers fold a ReLU into an output whose zero point is its lowest code."""
     if node.op_type not in ("QuantizeLinear", "QLinearConv", "QLinearMatMul", "QGemm"):
         return False
-    zero = scope.constant(input_name(node, slot)) if input_name(node, slot) else np.zeros((), np.uint8)
+    name = input_name(node, OUTPUT_ZERO_POINTS[node.op_type])
+    zero = scope.constant(name) if name else np.zeros((), np.uint8)
     return zero is None or zero.dtype.kind not in "iu" or bool((zero == np.iinfo(zero.dtype).min).any())
 
 

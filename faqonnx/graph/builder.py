@@ -58,9 +58,8 @@ def with_opset(model: Model, opset: int) -> Model:
 def drop_stored_inputs(model: Model) -> None:
     """An initializer that is also an input may be overridden, so it is never folded."""
     scope = Scope(model)
-    inputs = [value for value in scope.graph.input if value.name in scope.inputs]
     del scope.graph.input[:]
-    scope.graph.input.extend(inputs)
+    scope.graph.input.extend(scope.input_values)
     model.proto.ir_version = max(model.proto.ir_version, 4)
 
 

@@ -31,7 +31,8 @@ class Scope:
         self.nodes = list(self.graph.node)
         self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
         self.producers = {name: node for node in self.nodes for name in node.output if name}
-        self.inputs = [value.name for value in self.graph.input if value.name not in self.tensors]
+        self.input_values = [value for value in self.graph.input if value.name not in self.tensors]
+        self.inputs = [value.name for value in self.input_values]
         self.uses: dict[str, list[Use]] = defaultdict(list)
         self.children: dict[int, list[Scope]] = {}
         for node in self.nodes:

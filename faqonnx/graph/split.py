@@ -84,8 +84,7 @@ class SplitModel:
     @classmethod
     def at(cls, model: Model, link: LinkFormat) -> "SplitModel":
         scope, cut = Scope(model), [tensor.value_info for tensor in link.tensors]
-        inputs = [value for value in scope.graph.input if value.name in scope.inputs]
-        split = cls(part(scope, inputs, cut), part(scope, cut, scope.graph.output))
+        split = cls(part(scope, scope.input_values, cut), part(scope, cut, scope.graph.output))
         for half in (split.head, split.tail):
             half.proto.metadata_props.extend(model.proto.metadata_props)
         link.write(split.head, split.tail)
@@ -147,21 +146,24 @@ def is_split(source: SplitSource) -> bool:
     return isinstance(source, SplitModel) or (isinstance(source, str | os.PathLike) and Path(source).is_dir())
 
 
-def load_whole(source: SplitSource, tail: ModelSource | None = None) -> Model:
-    """A model, split or not, as one graph."""
+def load_parts(source: SplitSource, tail: ModelSource | None = None) -> Model | SplitModel:
     if isinstance(source, SplitModel) or is_split(source) or tail is not None:
-        return SplitModel.load(source, tail).joined()
+        return SplitModel.load(source, tail)
     return Model.load(source)
 
 
-def link_of(model: Model) -> list[str] | None:
-    """Where the head ends, if the model was joined from a head and a tail."""
-    return read_names(model, _JOINED_KEY)
+def as_whole(model: Model | SplitModel) -> Model:
+    return model.joined() if isinstance(model, SplitModel) else model
+
+
+def load_whole(source: SplitSource, tail: ModelSource | None = None) -> Model:
+    """A model, split or not, as one graph."""
+    return as_whole(load_parts(source, tail))
 
 
 def on_device(model: Model) -> Network:
     """The layers that faults can reach: of a split model, the head's."""
-    network, link = find_network(model), link_of(model)
+    network, link = find_network(model), read_names(model, _JOINED_KEY)
     if link is None:
         return network
     head = find_network(part(network.scope, [], [ValueInfoProto(name=name) for name in link]))

@@ -14,8 +14,7 @@ from faqonnx.graph.builder import Builder, with_opset, with_outputs
 from faqonnx.graph.cut import prune
 from faqonnx.graph.model import Model
 from faqonnx.graph.provenance import is_hardened, record_fitted, record_hardened
-from faqonnx.graph.scope import Scope
-from faqonnx.graph.split import LOWEST, LinkFormat, SplitModel, SplitSource, is_split, load_whole
+from faqonnx.graph.split import LOWEST, LinkFormat, SplitModel, SplitSource, as_whole, load_parts
 from faqonnx.injection.guards import Extent, fix_link_range, insert_guard
 from faqonnx.injection.sites import Site, find_sites, select
 from faqonnx.progress import Progress, silent
@@ -70,11 +69,11 @@ def harden(
 
     The result is judged on `test_data`, or else on a tenth of `data` that is set aside.
     """
-    original = SplitModel.load(model) if is_split(model) else load_whole(model)
+    original = load_parts(model)
     head = original.head if isinstance(original, SplitModel) else original
     if is_hardened(head):
         raise InputError(f"{head.name} is hardened already. Harden the original, with all the layers that you want.")
-    whole, test = load_whole(original), None if test_data is None else Dataset.load(test_data, preprocess, classes)
+    whole, test = as_whole(original), None if test_data is None else Dataset.load(test_data, preprocess, classes)
     reserve = Reserve.draw(whole, Dataset.load(data, preprocess, classes), test, MAX_SAMPLES, MAX_VALUES)
     if output is not None:
         original.check_output(output, force=force, inputs=[*reserve.files, *head.files])
@@ -82,7 +81,7 @@ def harden(
     hardened, layer_names, saturating = _guarded(head, split_list(layers), reserve.fitting, progress)
     record_fitted(hardened, reserve.fingerprints)
     result = replace(original, head=hardened) if isinstance(original, SplitModel) else hardened
-    before, after = Session.exact(whole), Session.exact(load_whole(result))
+    before, after = Session.exact(whole), Session.exact(as_whole(result))
     judged: tuple[int, float | None, float | None, float | None] = 0, None, None, None
     gives_answers = result is not hardened or not LinkFormat.read(head)  # a lone head does not
     if reserve.judging and gives_answers:
@@ -129,7 +128,7 @@ def _measure(
     model: Model, tensors: dict[str, Site | None], batches: list[Batch], progress: Progress
 ) -> dict[str, Extent]:
     """Of those tensors that stay finite."""
-    own = [output.name for output in Scope(model).graph.output]
+    own = [output.name for output in model.proto.graph.output]
     watched = with_outputs(model, [name for name in tensors if name not in own])
     session, extents = Session.exact(watched), dict[str, Extent]()
     for done, batch in enumerate(batches):

@@ -12,7 +12,7 @@ from faqonnx.graph.network import find_network
 from faqonnx.injection.stuck import on_chip
 from faqonnx.runtime.bench import Bench
 from faqonnx.runtime.dataset import Dataset
-from faqonnx.runtime.fingerprints import refuse_fitted
+from faqonnx.runtime.fingerprints import require_unfitted
 from faqonnx.runtime.metrics import Scores
 from faqonnx.runtime.session import Session
 from faqonnx.runtime.signature import Signature
@@ -35,8 +35,7 @@ class Workshop:
         data, holdout = data.portable(signature, remote), None
         if calibration is not None:
             holdout = replace(converter.use_data(calibration), dataset=data)
-            for _ in refuse_fitted(data.batches(signature), set(holdout.fingerprints), data.name):
-                pass
+            require_unfitted(data.batches(signature), set(holdout.fingerprints), data.name)
         return cls(original, data, holdout, reorder)
 
     @property

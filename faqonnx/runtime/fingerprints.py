@@ -31,3 +31,9 @@ def refuse_fitted(batches: Iterable[Batch], fitted: set[str], source: str) -> It
                 )
         count += batch.samples
         yield batch
+
+
+def require_unfitted(batches: Iterable[Batch], fitted: set[str], source: str) -> None:
+    """The same check, made before any work."""
+    for _ in refuse_fitted(batches, fitted, source):
+        pass

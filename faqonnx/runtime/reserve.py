@@ -12,7 +12,7 @@ from faqonnx.errors import InputError
 from faqonnx.graph.model import Model
 from faqonnx.graph.provenance import fitted_samples
 from faqonnx.runtime.dataset import Batch, Dataset
-from faqonnx.runtime.fingerprints import fingerprints, refuse_fitted
+from faqonnx.runtime.fingerprints import fingerprints, require_unfitted
 from faqonnx.runtime.signature import Signature
 
 _ONE_IN = 10
@@ -43,8 +43,7 @@ class Reserve:
         if len(fitting) < 2:
             raise InputError(f"{dataset.name} has too few samples. Give more, ideally a few hundred.")
         if test:
-            for _ in refuse_fitted(test.batches(signature), fitted | set(prints), test.name):
-                pass
+            require_unfitted(test.batches(signature), fitted | set(prints), test.name)
         files = [*dataset.files, *(test.files if test else [])]
         return cls(fitting, prints, test or (dataset.holding(judging) if judging else None), files)
 

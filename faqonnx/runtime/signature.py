@@ -64,7 +64,7 @@ class Signature:
     @classmethod
     def of(cls, model: Model) -> "Signature":
         scope = Scope(model)
-        inputs = tuple(_input(model, value) for value in model.proto.graph.input if value.name in scope.inputs)
+        inputs = tuple(_input(model, value) for value in scope.input_values)
         return cls(inputs, any(node.op_type in _WHOLE_BATCH_RANGE for _, node in scope.walk()))
 
     @property
@@ -97,6 +97,11 @@ class Signature:
                 " Name each array as the model names its input, and the labels `labels`."
             )
         return {input.name: arrays[input.name] for input in self.inputs}
+
+
+def is_pictures(shape: tuple[int, ...]) -> bool:
+    """Whether it looks like a batch of pictures, with their colours first or last."""
+    return len(shape) == 4 and min(shape[1], shape[3]) <= 4 < shape[2]
 
 
 def _input(model: Model, value: ValueInfoProto) -> Input:

@@ -124,17 +124,16 @@ def bottleneck(
         make_folder(folder)
 
     losses = teacher.teach(codec, beta or 0, speed, schedule, progress)
-    has_diverged = not any(loss < 2 * losses[0] for loss in losses[1:])
-    halves = export_halves(codec, teacher.ends, plain.model)
-    record_fitted(halves.tail, reserve.fingerprints)  # not in the head, which a device must store
-    if folder and not has_diverged:
-        halves.save(folder, force=force)
-    if schedule.checkpoint:
-        schedule.checkpoint.unlink()
-    if has_diverged:
+    if not any(loss < 2 * losses[0] for loss in losses[1:]):
+        schedule.drop_checkpoint()
         raise InputError(
             f"The training diverged: its loss went from {losses[0]:.3g} to {losses[-1]:.3g}. Lower --speed."
         )
+    halves = export_halves(codec, teacher.ends, plain.model)
+    record_fitted(halves.tail, reserve.fingerprints)  # not in the head, which a device must store
+    if folder:
+        halves.save(folder, force=force)
+    schedule.drop_checkpoint()
     training = len(reserve.fingerprints), losses, losses.index(min(losses)), str(place)
     figures = *training, *_judge(halves, original, reserve.judging, progress), plain.cut.bytes, plain.input_bytes
     return Bottleneck(halves, kind, cut, list(codec.link_shape), beta, *figures, folder)

@@ -79,7 +79,7 @@ def _export(builder: Builder, layer: nn.Module, x: str) -> str:
             return builder.add("MaxPool" if isinstance(layer, nn.MaxPool2d) else "AveragePool", x, **window)
         case Gdn():
             gamma, beta = map(_array, layer.terms())
-            # Beta is added apart, so that a guard that zeroes the sum leaves nothing to be divided by zero.
+            # Beta is added apart, so that a fault that shrinks the sum to nothing still leaves a divisor.
             norm = builder.add("Add", builder.add("Conv", builder.add("Abs", x), gamma, name="gdn"), beta)
             return builder.add("Mul" if layer.inverse else "Div", x, norm)
         case Rescale():

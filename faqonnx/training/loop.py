@@ -18,6 +18,7 @@ from faqonnx.files import written_whole
 from faqonnx.progress import Progress
 from faqonnx.runtime.dataset import Batch
 from faqonnx.runtime.session import Session
+from faqonnx.runtime.signature import is_pictures
 from faqonnx.training.interpreter import as_tensor
 
 MAX_SAMPLES, MAX_VALUES = 200_000, 1 << 28  # they are held in memory: 1 GB
@@ -57,7 +58,7 @@ class Example:
             return cls.taught(batch, teacher, device)
         share, inputs = random.uniform(0.7, 1), {}
         for name, array in batch.inputs.items():
-            if array.ndim == 4 and min(array.shape[1], array.shape[3]) <= 4 < array.shape[2]:
+            if is_pictures(array.shape):
                 axes = (1, 2) if array.shape[3] < array.shape[1] else (2, 3)
                 array = np.roll(array, [round(array.shape[axis] * random.uniform(-1, 1) / 8) for axis in axes], axes)
                 array = np.flip(array, axes[1]) if random.random() < 0.5 else array
@@ -92,6 +93,10 @@ class Schedule:
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batch_size < 1 or not 0 <= self.seed < 1 << 63:
             raise InputError("Give at least one epoch, a batch size of 1 or more, and a seed from 0 to 2^63 - 1.")
+
+    def drop_checkpoint(self) -> None:
+        if self.checkpoint:
+            self.checkpoint.unlink()
 
 
 def pick_device(name: str | None) -> torch.device:

@@ -138,8 +138,8 @@ def retrain(
         holdout.fingerprints
     )
     provenance.write(result)
-    if path and checkpoint:
+    if path:
         result.save(path, force=force)
-        checkpoint.unlink()
+    schedule.drop_checkpoint()
     figures = len(holdout.fingerprints), losses, losses.index(min(losses)), before, holdout.likeness(result), str(place)
     return Retraining(result, provenance, *figures, network.float_layers, path)

@@ -44,7 +44,7 @@ class Student(nn.Module):
         return self.interpreter.forward({**inputs, **stand_ins})
 
     def optimizer(self, speed: float) -> torch.optim.Optimizer:
-        groups = [{"params": [layer.codes], "lr": speed * _CODE_RATE * layer.stride} for layer in self.trained]
+        groups = [{"params": [layer.codes], "lr": speed * _CODE_RATE * layer.code_step} for layer in self.trained]
         groups.append({"params": [layer.shifts for layer in self.trained], "lr": speed * _SHIFT_RATE})
         groups.append({"params": [layer.log_gains for layer in self.trained], "lr": speed * _GAIN_RATE})
         return torch.optim.Adam(groups, eps=1e-12, foreach=True)
@@ -70,7 +70,7 @@ class _TrainedLayer(nn.Module):
         layer, storage = affine.layer, affine.layer.storage
         self.codes = nn.Parameter(as_tensor(np.ascontiguousarray(codes)))
         typical = max(float(np.sqrt(np.mean((codes - layer.zero_points()) ** 2))), 1)
-        self.stride = typical * (
+        self.code_step = typical * (
             1 if layer.weight.kind == "embedding" else min(math.sqrt(_SHORT_FILTER / layer.weight.inputs), 1)
         )
         self.shifts, self.log_gains = (nn.Parameter(torch.zeros(layer.weight.filters)) for _ in range(2))
