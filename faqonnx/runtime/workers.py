@@ -29,7 +29,7 @@ _local_parcel = b""
 class Workers:
     count: int | None = None  # local processes; by default one for each core
     scheduler: str | None = None  # a Dask scheduler's address, in place of local processes
-    patience: float = 5  # by default, work in this process for so many seconds first: starting others takes some
+    patience: float = 0  # by default, work in this process for so many seconds first: starting others takes some
 
     def __post_init__(self) -> None:
         if self.count is not None and self.count < 1:
