@@ -16,7 +16,7 @@ from .output import present, progress_bar
 @options.method("--data")
 @options.data("Unlabelled samples to calibrate on", required=False)
 @options.task
-@options.hardware()
+@options.hardware(fallback="tpu")
 @options.conversion
 @click.option(
     "--fidelity/--no-fidelity", default=True, help="Compare the outputs with the original's, before and after."
@@ -28,6 +28,7 @@ def convert(
 ) -> None:
     """Rewrite a quantized model for one faulty chip."""
     output = output or model.parent / f"{model.stem}.{faultmap.stem}.onnx"
+    settings["protect"] = settings["protect"] or ()
     with progress_bar() as progress:
         result = faqonnx.convert(model, faultmap, output, progress=progress, **settings)
     present(result, as_json, reports)

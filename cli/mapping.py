@@ -9,6 +9,10 @@ from . import options
 from .output import present, progress_bar
 
 
+def address(text: str) -> int:
+    return int(text, 0)
+
+
 @click.group()
 def mapping() -> None:
     """Find out where a compiler puts the weights."""
@@ -16,15 +20,20 @@ def mapping() -> None:
 
 @mapping.command()
 @options.model
-@click.option(
-    "--compile", required=True, metavar="COMMAND", help="The compiler, with {model} and {image} for its files."
+@options.compiler(
+    "The compiler, which reads the ONNX file {model} and writes {image}. No shell runs it.", required=True
 )
-@options.output("The mapping file. Its table of addresses goes beside it.")
-@options.section
-@click.option("--timeout", default=600.0, show_default=True, help="The seconds that one compilation may take.")
+@options.output("The mapping file. Any tables of addresses go beside it.")
+@click.option("--weights-only", is_flag=True, help="The loader puts only the image's weights into the faulty memory.")
+@click.option(
+    "--base", type=address, default="0", metavar="ADDRESS", help="The byte of the fault map at which the image starts."
+)
+@click.option(
+    "--bits", type=int, help="The width that the compiler packs weights to, if it is less than their tensors'."
+)
 @options.as_json
 def learn(model: Path, as_json: bool, **settings: Any) -> None:
-    """Learn a mapping by compiling random copies of a model."""
+    """Learn a mapping by compiling copies of a model with other weights."""
     with progress_bar() as progress:
         result = faqonnx.learn_mapping(model, progress=progress, **settings)
     present(result, as_json)

@@ -30,7 +30,8 @@ def hardware(fallback: str | None = None, protect: str = "") -> Decorator:
             "--mapping",
             default=None if fallback else "tpu",
             metavar="PRESET|FILE",
-            help=f"Where weights lie: tpu, linear, nvdla, gemmini or a TOML file.  [default: {fallback or 'tpu'}]",
+            help="Where weights lie: tpu, linear, nvdla, gemmini, or a TOML file, as from `mapping learn`."
+            f"  [default: {fallback or 'tpu'}]",
         ),
         click.option(
             "--protect",
@@ -85,6 +86,14 @@ def output(help: str, required: bool = True) -> Decorator:
     return together(
         click.option("-o", "--output", type=FILE, required=required, help=help),
         force,
+    )
+
+
+def compiler(help: str, required: bool) -> Decorator:
+    return together(
+        click.option("--compile", required=required, metavar="'COMMAND {model} {image}'", help=help),
+        section,
+        click.option("--timeout", default=600.0, show_default=True, help="The seconds that one compilation may take."),
     )
 
 

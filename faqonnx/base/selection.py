@@ -41,10 +41,12 @@ def literal_pattern(name: str) -> str:
 
 def _picked(layers: Sequence[Named], pattern: str, option: str) -> Sequence[int]:
     """Return the indices of the layers that one pattern picks."""
+    is_glob = glob.has_magic(pattern)  # a learned mapping has a plain name for every layer, so those must be quick
     picked: Sequence[int] = [
         index
         for index, layer in enumerate(layers)
-        if any(name == pattern or fnmatchcase(name, pattern) for name in (layer.name, layer.tensor))
+        if pattern in (layer.name, layer.tensor)
+        or (is_glob and (fnmatchcase(layer.name, pattern) or fnmatchcase(layer.tensor, pattern)))
     ]
     if position := _BY_POSITION.fullmatch(pattern):
         if picked and position[2]:  # TensorFlow's exports have names such as last:1

@@ -10,7 +10,8 @@ from faqonnx.base.errors import InputError, blame
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 1 << 22  # a learned mapping takes up to a kilobyte for each layer
+_UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")  # what pydantic calls a key that it does not know
 Schema = TypeVar("Schema", bound="BaseModel")
 
 
@@ -32,9 +33,9 @@ def validated(schema: type[Schema], keys: dict[str, Any], where: str = "") -> Sc
         )  # from JSON, a list may be a tuple
     except ValidationError as invalid:
         errors = invalid.errors()
-        error = next((error for error in errors if error["type"] == "extra_forbidden"), errors[0])
+        error = next((error for error in errors if error["type"] in _UNKNOWN), errors[0])
         key = where + ".".join(str(part + 1 if isinstance(part, int) else part) for part in error["loc"])
-        if error["type"] == "extra_forbidden":
+        if error["type"] in _UNKNOWN:
             known = (
                 f" The keys are {', '.join(schema.model_fields)}." if len(error["loc"]) == 1 else " Check its spelling."
             )

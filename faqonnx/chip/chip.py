@@ -25,7 +25,7 @@ class Chip:
 
     @classmethod
     def load(
-        cls, faultmap: FaultMap | PathLike, mapping: Mapping | PathLike = "tpu", protect: str | Sequence[str] = ()
+        cls, faultmap: FaultMap | PathLike, mapping: Mapping | PathLike | None = None, protect: str | Sequence[str] = ()
     ) -> "Chip":
         """Load the fault map and the mapping. `protect` is a list of patterns, or one string with commas between them."""
         return cls(FaultMap.load(faultmap), Mapping.load(mapping), tuple(split_list(protect)))

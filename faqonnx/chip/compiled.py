@@ -3,7 +3,7 @@
 import hashlib
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,11 @@ class CompiledImage:
     name: str
     content: Array
     present: Array
-    sha256: str  # of the file
+    file: bytes = field(repr=False)
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.file).hexdigest()
 
     @classmethod
     def load(cls, source: PathLike, section: str | None = None) -> "CompiledImage":
@@ -50,7 +54,7 @@ class CompiledImage:
         for address, piece in pieces.items():
             place = slice(address - first, address - first + len(piece))
             content[place], present[place] = np.frombuffer(piece, np.uint8), True
-        return cls(name=str(path), content=content, present=present, sha256=hashlib.sha256(file).hexdigest())
+        return cls(name=str(path), content=content, present=present, file=file)
 
 
 def _elf_section(file: bytes, section: str | None, path: Path) -> bytes:

@@ -1,6 +1,7 @@
 """Running the user's compiler."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -25,23 +26,33 @@ class Compiler:
     section: str | None
     timeout: float  # seconds
 
-    def compile(self, model: Model) -> CompiledImage:
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout < 1e9:
+            raise InputError(f"--timeout {self.timeout:g} is no time. Give the seconds that one compilation may take.")
         if "{model}" not in self.command or "{image}" not in self.command:
             raise InputError(f"--compile needs both {{model}} and {{image}}. {_REMEDY}")
         with blame("Cannot read --compile", _REMEDY, ValueError):
-            words = shlex.split(self.command)
+            shlex.split(self.command)
+
+    def compile(self, model: Model) -> CompiledImage:
+        """The image's name ends in .bin, unless the command gives it a suffix of its own, as in {image}.hex."""
         with tempfile.TemporaryDirectory(prefix="faqonnx-") as folder:
-            source, image, log = (Path(folder, name) for name in ("model.onnx", "image.bin", "output.txt"))
+            source, image, log = (Path(folder, name) for name in ("model.onnx", f"image{self.suffix}", "output.txt"))
+            files = {"{model}": source, "{image}": image}
             Model.load(model).save(source)  # a copy, since a saved model reads its data from the new file
-            problem = self._run(
-                [word.replace("{model}", str(source)).replace("{image}", str(image)) for word in words], log
-            )
+            words = shlex.split(self.command.replace("{image}" + self.suffix, "{image}"))
+            problem = self._run([re.sub("{model}|{image}", lambda at: str(files[at[0]]), word) for word in words], log)
             if problem or not image.is_file():
                 output = log.read_bytes()[-_SHOWN_BYTES:].decode(errors="replace").strip()
                 raise InputError(
                     f"The compiler {problem or 'wrote no file at {image}'}. Its output: {output or 'none'}"
                 )
             return CompiledImage.load(image, self.section)
+
+    @property
+    def suffix(self) -> str:
+        given = re.search(r"{image}(\.\w+)", self.command)
+        return given[1] if given else ".bin"
 
     def _run(self, arguments: list[str], log: Path) -> str:
         """Return what went wrong, if anything. No process that the compiler started outlives this."""

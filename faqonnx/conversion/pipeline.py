@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from faqonnx.base.errors import InputError
+from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
@@ -43,7 +43,7 @@ def convert(
     *,
     method: Method | None = None,
     data: "DataSource | None" = None,
-    mapping: Mapping | PathLike = "tpu",
+    mapping: Mapping | PathLike | None = None,
     protect: str | Sequence[str] = (),
     fidelity: bool = True,
     force: bool = False,
@@ -73,10 +73,12 @@ def convert(
         inputs += original.holdout.dataset.files
     if output is not None:
         original.network.model.check_output(output, force=force, inputs=inputs)
-    path = None if output is None else Path(output)
+    path, notes = None if output is None else Path(output), chip.mapping.notes
+    if floats := list(chip.mapping.float_spans(original.network.weights, chip.protect)):
+        notes.append(f"The compiler stores {listing(floats)} as floats, which no conversion keeps from stuck bits.")
     model_name, data_name = original.network.model.name, original.holdout.dataset.name if original.holdout else ""
     result = convert_for(original, chip, method, path, in_place=True, fidelity=fidelity, progress=progress)
-    return replace(result, model_name=model_name, data_name=data_name)
+    return replace(result, model_name=model_name, data_name=data_name, notes=[*notes, *result.notes])
 
 
 def convert_for(

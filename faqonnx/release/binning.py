@@ -8,6 +8,7 @@ from faqonnx.base.files import PathLike
 from faqonnx.base.results import plain
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
+from faqonnx.compiler.command import Compiler
 from faqonnx.conversion.options import Method
 from faqonnx.conversion.pipeline import convert_for
 from faqonnx.graph.model import Model
@@ -16,7 +17,10 @@ from faqonnx.graph.weights.network import find_network
 from faqonnx.release.checks import check_weights, problems_of, status_of
 from faqonnx.release.chip_evaluator import ChipEvaluator, Treatment
 from faqonnx.release.gate_settings import GateSettings
-from faqonnx.release.lot import ChipResult
+from faqonnx.release.image_checks import check_image, check_without_image
+from faqonnx.release.lot import ChipResult, Shipment
+
+_SHIPPING = ("passed", "unchecked")
 
 
 class Job(NamedTuple):
@@ -35,25 +39,46 @@ class Binner:
     chips: ChipEvaluator
     settings: GateSettings
     method: Method
+    compiler: Compiler | None = None
 
     def check_settings(self, example: FaultMap | PathLike | None) -> None:
         """A mistake in the settings should stop the run, and not fail every chip."""
         if example is not None:
-            check_weights(self.chips.original.network, Chip.load(example, self.settings.mapping, self.settings.protect))
+            network, chip = (
+                self.chips.original.network,
+                Chip.load(example, self.settings.mapping, self.settings.protect),
+            )
+            check_weights(network, chip)
+            if (
+                self.compiler
+                and not (holds := check_image(self.compiler.compile(network.model), network, chip)[0]).passed
+            ):
+                raise InputError(
+                    f"The mapping {chip.mapping.name} is not this compiler's: {holds.problem}. Use `faqonnx mapping learn`."
+                )
         if self.chips.fault_free:
             self.settings.limits.require_judgeable(self.chips.fault_free)
             self.settings.limits.check(self.chips.fault_free)
 
-    def bin(self, job: Job) -> tuple[int, ChipResult, Model | None]:
-        """The chip's place and row, and its artifact if that may ship."""
+    def bin(self, job: Job) -> tuple[int, ChipResult, Shipment | None]:
+        """The chip's place and row, and what it ships with, if it may."""
         chip = Chip(job.faultmap, self.settings.mapping, self.settings.protect)
         try:
             row, model = self._judged(job, chip) if self.chips.evaluator else self._unchecked(job.row, chip)
+            row, image = self._compiled(row, model, chip) if row.status in _SHIPPING else (row, None)
         except UnusableCellError as error:
             return job.place, replace(job.row, status="failed", method=self.method, reason=str(error)), None
         except InputError as error:
             return job.place, replace(job.row, error=str(error)), None
-        return job.place, row, model if row.status in ("passed", "unchecked") else None
+        return job.place, row, Shipment(model, image) if row.status in _SHIPPING else None
+
+    def _compiled(self, row: ChipResult, model: Model, chip: Chip) -> tuple[ChipResult, bytes | None]:
+        """The last step for a chip that has passed so far: its image must pass too."""
+        image, network = self.compiler.compile(model) if self.compiler else None, find_network(model)
+        checks = check_image(image, network, chip) if image else check_without_image(network, chip)
+        if (status := status_of(checks)) != "passed":
+            return replace(row, status=status, passed=False, reason=problems_of(checks)), None
+        return row, image.file if image else None
 
     def _unchecked(self, row: ChipResult, chip: Chip) -> tuple[ChipResult, Model]:
         conversion = convert_for(self.chips.original, chip, self.method, fidelity=True)

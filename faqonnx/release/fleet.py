@@ -14,6 +14,7 @@ from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.compiler.command import Compiler
 from faqonnx.conversion.options import ConversionOptions, Method, choose_method
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
@@ -24,6 +25,7 @@ from faqonnx.release.binning import Binner, Job
 from faqonnx.release.checks import Status
 from faqonnx.release.chip_evaluator import ChipEvaluator
 from faqonnx.release.gate_settings import GateSettings
+from faqonnx.release.image_checks import unchecked_image_notes
 from faqonnx.release.limits import Limits
 from faqonnx.release.lot import ChipResult, ChipStatus, Lot, file_stem
 from faqonnx.runtime.workers import Workers
@@ -103,6 +105,9 @@ def fleet(
     mapping: Mapping | PathLike | None = None,
     protect: str | Sequence[str] | None = None,
     config: PathLike | None = None,
+    compile: str | None = None,
+    section: str | None = None,
+    timeout: float = 600,
     workers: int | None = None,
     scheduler: str | None = None,
     force: bool = False,
@@ -113,6 +118,7 @@ def fleet(
 
     The method is `calibrated` with `calibration_data` and `balanced` without. A folder among `faultmaps` stands for its
     .npz files. A rerun does only the chips that are not finished, or whose map, model or settings have changed.
+    With `compile`, `section` and `timeout`, as for `learn_mapping`, each artifact's image is checked and kept too.
     The further `options` are those of `ConversionOptions`, `Limits`, `DataOptions` and `TaskOptions`.
     """
     settings, conversion = GateSettings.load(config, mapping, protect, options), ConversionOptions.among(options)
@@ -120,6 +126,9 @@ def fleet(
     _require_purpose(settings.limits, min_yield, has_data=data is not None)
     if folder is None:
         raise InputError("Give a folder for the artifacts.")
+    if section and compile is None:
+        raise InputError("--section names a part of an image, but there is none. Add --compile.")
+    compiler = None if compile is None else Compiler(compile, section or settings.mapping.section, timeout)
     pool, sources = Workers(workers, scheduler), _expand(faultmaps)
     results = [_identify(source) for source in sources]
     _refuse_namesakes(results)
@@ -130,7 +139,7 @@ def fleet(
     chips = ChipEvaluator.prepare(
         Model.load(model), dataset, calibration, conversion, settings.judging, remote=bool(scheduler)
     )
-    binner = Binner(chips, settings, method)
+    binner = Binner(chips, settings, method, compiler)
     binner.check_settings(next((source for source, row in zip(sources, results, strict=True) if not row.error), None))
     digests = {
         "model": chips.original.digest,
@@ -140,6 +149,12 @@ def fleet(
     }
     identity = [digests, settings.protect, settings.limits, method, conversion.reorder, conversion.kept, __version__]
     identity += [chips.judging, chips.fault_free.task.identity if chips.fault_free else None]
+    identity += [[compiler.command, compiler.section]] if compiler else []
+    notes = [*settings.mapping.notes, *([] if compiler else unchecked_image_notes(settings.mapping, "--compile"))]
+    if compiler and dataset:
+        notes.append(
+            "The yields without conversion and with nearest rest on the weights alone: those were not compiled."
+        )
     given = [each for each in (dataset, calibration) if each]
 
     with Lot.open(Path(folder), settings_digest(identity)) as lot:
@@ -158,8 +173,8 @@ def fleet(
                 row = results[place]
                 yield Job(place, row, FaultMap.load(sources[place]), lot.earlier_artifact(row.chip))
 
-        for done, (place, row, artifact) in enumerate(pool.run(Binner.bin, binner, jobs()), 1):
-            results[place] = row if row.error else lot.store(row, artifact)
+        for done, (place, row, shipment) in enumerate(pool.run(Binner.bin, binner, jobs()), 1):
+            results[place] = row if row.error else lot.store(row, shipment)
             progress("Converting chips", done, len(waiting))
         outcome = Fleet(
             model=chips.model.name,
@@ -173,7 +188,7 @@ def fleet(
             folder=lot.folder,
             resumed=len(finished) - len(waiting),
             strays=lot.strays(results),
-            notes=[note for each in (*given, chips.fault_free) if each for note in each.notes],
+            notes=notes + [note for each in (*given, chips.fault_free) if each for note in each.notes],
             fault_free=chips.fault_free,
         )
         lot.finish(results, outcome.to_json())

@@ -29,7 +29,7 @@ from faqonnx.release.checks import (
     status_of,
 )
 from faqonnx.release.gate_settings import GateSettings
-from faqonnx.release.image_checks import check_image
+from faqonnx.release.image_checks import check_image, check_without_image, unchecked_image_notes
 from faqonnx.release.limits import Limits
 
 if TYPE_CHECKING:  # the static check starts faster without onnxruntime
@@ -120,16 +120,19 @@ def gate(
     read_back, layers = check_weights(network, chip)
     checked = {layer.name for layer in layers}
     protected = [layer.name for layer in network.layers if layer.name not in checked]
-    record, checks, notes = Provenance.read(network.model), [read_back], []
+    record, checks, notes = Provenance.read(network.model), [read_back], chip.mapping.notes
     if record:
         checks += check_hardware(record, chip, protected)
     if not record or not record.contents_sha256:
         notes.append("The model records no digest of its contents, so a change to its biases or scales cannot be seen.")
     elif read_back.passed:  # otherwise it has failed already
         checks.append(check_contents(record.contents_sha256, network.model))
-    compiled = None if image is None else CompiledImage.load(image, section)
+    compiled = None if image is None else CompiledImage.load(image, section or chip.mapping.section)
     if compiled:
         checks += check_image(compiled, network, chip)
+    else:
+        checks += check_without_image(network, chip)
+        notes += unchecked_image_notes(chip.mapping, "--image")
     verdict = Verdict(
         image_sha256=compiled.sha256 if compiled else None,
         checks=checks,

@@ -46,7 +46,7 @@ class GateSettings:
         if "confidence" in keys and not limits.requirements:
             raise InputError("--confidence has no limit to apply to. Add one, such as --max-drop.")
         return cls(
-            mapping=Mapping.load(mapping or keys.get("mapping", "tpu")),
+            mapping=Mapping.load(mapping or keys.get("mapping")),
             protect=tuple(split_list(keys.get("protect", ()) if protect is None else protect)),
             limits=limits,
             judging=TaskOptions.among(keys),

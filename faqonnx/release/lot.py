@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -50,7 +50,21 @@ class ChipResult:
     samples_needed: int | None = None  # to decide an undecided chip
     probe_sqnr_db: float | None = None  # of an unchecked chip's outputs, on made-up inputs
     far_from_original: bool = False  # whether an unchecked chip's outputs are far from the original's
+    image: str | None = None  # the artifact as it was compiled and checked
+    image_sha256: str | None = None
     figures: dict[str, float | None] = field(default_factory=dict)  # all of its task's, by name
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether it was judged on data. A chip may fail without any, by its cells or its image."""
+        return self.passed or bool(self.figures) or self.agreement is not None or self.cosine is not None
+
+
+class Shipment(NamedTuple):
+    """What ships with a chip: its artifact, and the file that the compiler made of that, if there is a compiler."""
+
+    model: Model
+    image: bytes | None
 
 
 @dataclass(frozen=True)
@@ -85,10 +99,9 @@ class _Shelf:
     artifacts: Path
     records: Path
 
-    def files(self, chip: str) -> tuple[Path, Path]:
-        """The artifact, and its external data."""
-        name = f"{file_stem(chip)}.onnx"
-        return self.artifacts / name, self.artifacts / f"{name}.data"
+    def files(self, chip: str) -> list[Path]:
+        """The artifact, its external data, and its compiled image."""
+        return [self.artifacts / (file_stem(chip) + suffix) for suffix in (".onnx", ".onnx.data", ".image")]
 
     def record_path(self, chip: str) -> Path:
         return self.records / f"{file_stem(chip)}.json"
@@ -101,9 +114,12 @@ class _Shelf:
         return _RECORD.loads(stored, str(path)) if stored else None
 
     def intact_artifact(self, result: ChipResult) -> Model | None:
-        """The chip's artifact, if it is the one that its record names."""
-        with suppress(InputError):
-            if result.artifact and (model := Model.load(self.files(result.chip)[0])).digest() == result.artifact_sha256:
+        """The chip's artifact, if it and its image are the ones that its record names."""
+        artifact, _, image = self.files(result.chip)
+        with suppress(InputError, OSError):
+            if result.image and hashlib.sha256(image.read_bytes()).hexdigest() != result.image_sha256:
+                return None
+            if result.artifact and (model := Model.load(artifact)).digest() == result.artifact_sha256:
                 return model
         return None
 
@@ -134,15 +150,17 @@ class Lot:
         self._manifest.require_room(force=force, inputs=inputs)
         for chip in chips:
             record = self._published.record(chip)
-            if record and record.result.status != "unchecked" and not judged and not force:
+            if record and record.result.is_judged and not judged and not force:
                 raise InputError(
                     f"The lot in {self.folder} was judged on data, and this run would ship its chips unjudged. Give --data"
                     " and a limit, or another folder, or --force."
                 )
             # An empty record marks a chip whose files were being moved in.
             ours = bool(record.result.artifact) if record else self._published.record_path(chip).exists()
-            for path in self._published.files(chip):
+            artifact, data, image = self._published.files(chip)
+            for path in (artifact, data):
                 check_output(path, force=force or ours, inputs=inputs)
+            check_output(image, force=force or (bool(record.result.image) if record else ours), inputs=inputs)
 
     def finished(self, chip: ChipResult) -> ChipResult | None:
         """The chip's result from an earlier run with the same settings, if its files are whole."""
@@ -163,12 +181,16 @@ class Lot:
         record = self._published.record(chip)
         return self._published.intact_artifact(record.result) if record else None
 
-    def store(self, result: ChipResult, model: Model | None) -> ChipResult:
-        """Keep a chip's result and artifact. Returns the result with the artifact's name and digest."""
-        if model:
-            path = self._staged.files(result.chip)[0]
-            model.save(path, force=True)
-            result = replace(result, artifact=path.name, artifact_sha256=model.digest())
+    def store(self, result: ChipResult, shipment: Shipment | None) -> ChipResult:
+        """Keep a chip's result and what it ships with. Returns the result with those files' names and digests."""
+        artifact, _, image = self._staged.files(result.chip)
+        if shipment:
+            shipment.model.save(artifact, force=True)
+            result = replace(result, artifact=artifact.name, artifact_sha256=shipment.model.digest())
+        if shipment and shipment.image:
+            with written_whole(image) as file:
+                file.write(shipment.image)
+            result = replace(result, image=image.name, image_sha256=hashlib.sha256(shipment.image).hexdigest())
         with written_whole(self._staged.record_path(result.chip)) as file:
             file.write(_RECORD.dumps(_Record(self._settings, result)).encode())
         if not self.is_finished:
@@ -177,8 +199,8 @@ class Lot:
 
     def strays(self, results: Sequence[ChipResult]) -> list[str]:
         """The models in the folder that will not be of this run once it is finished."""
-        settled = {self._published.files(result.chip)[0].name for result in results if not result.error}
-        models = [*self.folder.glob("*.onnx"), *self.folder.glob("*.onnx.withdrawn*")]
+        settled = {path.name for result in results if not result.error for path in self._published.files(result.chip)}
+        models = [path for pattern in ("*.onnx", "*.onnx.withdrawn*", "*.image") for path in self.folder.glob(pattern)]
         return sorted(path.name for path in models if path.name not in settled)
 
     def finish(self, results: Sequence[ChipResult], manifest: str) -> None:
@@ -190,13 +212,13 @@ class Lot:
         self._manifest.write(manifest)
 
     def _publish(self, chip: str) -> None:
-        (artifact, data), (new_artifact, new_data) = self._published.files(chip), self._staged.files(chip)
-        with blame(f"Cannot write {artifact}", "Check the free space and the permissions there.", OSError):
+        published, staged = self._published.files(chip), self._staged.files(chip)
+        with blame(f"Cannot write {published[0]}", "Check the free space and the permissions there.", OSError):
             self._keep_if_precious(chip)
             self._published.record_path(chip).write_bytes(b"")
-            for path in (artifact, data):  # the model first, so that it never stands beside another's data
+            for path in published:  # the model first, so that it never stands beside another's data
                 path.unlink(missing_ok=True)
-            for new, path in ((new_data, data), (new_artifact, artifact)):
+            for new, path in zip(reversed(staged), reversed(published), strict=True):
                 if new.exists():
                     new.replace(path)
             self._staged.record_path(chip).replace(self._published.record_path(chip))

@@ -39,8 +39,8 @@ class StuckBits:
         stuck0, stuck1 = np.zeros((2, len(tile.filters), len(tile.inputs)), f"u{format.dtype.itemsize}")
         for block in blocks(len(tile.filters), len(tile.inputs)):
             for fragment in placement.fragments(tile.filters[block], tile.inputs):
-                stuck0[block] |= fragment.to_weight(faultmap.stuck0).astype(stuck0.dtype)
-                stuck1[block] |= fragment.to_weight(faultmap.stuck1).astype(stuck1.dtype)
+                for found, bits in zip((stuck0, stuck1), fragment.stuck_bits(faultmap), strict=True):
+                    found[block] |= bits.astype(found.dtype)
         return cls(
             layer=placement.weight.name,
             format=format,

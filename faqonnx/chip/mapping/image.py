@@ -1,13 +1,14 @@
 """The bytes that the buffer should hold for one layer, to check a mapping against the real device."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
 from faqonnx.chip.faultmap import FaultMap
-from faqonnx.chip.mapping.placement import Placement
+from faqonnx.chip.mapping.placement import ALL, Placement
 
 
 @dataclass(frozen=True)
@@ -30,22 +31,25 @@ class BufferImage:
 
     placement: Placement
     addresses: Array
-    fills: Array
     values: Array
     masks: Array  # the bits of each byte that belong to the weight
 
     @classmethod
-    def of(cls, placement: Placement, codes: Array) -> "BufferImage":
-        """Lay these codes out as the placement says."""
-        stored, fragments = placement.format.encode(codes), list(placement.fragments())
+    def of(cls, placement: Placement, codes: Array, filters: slice = ALL) -> "BufferImage":
+        """Lay these filters of a layer's codes out as the placement says."""
+        stored, fragments = placement.format.encode(codes[filters]), list(placement.fragments(filters))
         addresses, ones = np.stack([fragment.address for fragment in fragments]), np.array(-1)
         return cls(
             placement=placement,
             addresses=addresses,
-            fills=np.broadcast_to(placement.fills(), addresses.shape),
-            values=np.stack([fragment.to_byte(stored) for fragment in fragments]),
+            values=np.stack([fragment.to_byte(stored ^ np.uint16(fragment.inverted)) for fragment in fragments]),
             masks=np.stack([fragment.to_byte(ones) for fragment in fragments]),
         )
+
+    @cached_property
+    def fills(self) -> Array:
+        """Only an image of all filters has them."""
+        return np.broadcast_to(self.placement.fills(), self.addresses.shape)
 
     def arrays(self) -> dict[str, Array]:
         """Return the arrays that `inspect --export` writes. docs/mappings.md describes them."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array, Encoding, NumberFormat, Weight
+from faqonnx.chip.mapping.fields import FieldKeys
 from faqonnx.chip.mapping.lowering import Lowered, as_convolution, as_written, split_by_stride
 
 Axis = Literal["group", "filter", "input", "channel", "kernel", "y", "x"]
@@ -47,6 +48,8 @@ class Layout:
     symmetric: bool = False
     protected: bool = False
     addresses: str | None = None
+    fields: tuple[FieldKeys, ...] = ()
+    floats: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         _check_order(self.order, self.padded)
@@ -56,6 +59,7 @@ class Layout:
             ("groups", self.groups == "together" or "group" not in self.order, "together, or an order without group"),
             ("transposed", self.transposed == "whole" or self.placement == "restart", "whole, or placement restart"),
             ("addresses", self.addresses != "", "the name of an .npz file"),
+            ("floats", not self.floats or 0 <= self.floats[0] < self.floats[1], "[first byte, byte after the last]"),
             ("align", 1 <= self.align < 1 << 40, "a number of bytes from 1 up"),
             ("bits", self.bits is None or 2 <= self.bits <= 16, "a width from 2 to 16"),
             ("lanes", self.lanes and sorted(self.lanes) == list(range(len(self.lanes))), "each of 0, 1, ... once"),

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import tomllib
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ from faqonnx.base.files import PathLike, temporary_file
 from faqonnx.base.selection import select_layers
 from faqonnx.base.settings import read_toml
 from faqonnx.base.weight import Weight, structure_digest
+from faqonnx.chip.mapping.fields import FieldKeys
 from faqonnx.chip.mapping.layout import Layout
 from faqonnx.chip.mapping.loops import LoopPlacement
 from faqonnx.chip.mapping.placement import Placement
 from faqonnx.chip.mapping.tables import TablePlacement
 
-FORMAT_VERSION = 1
-_SELECTORS = {"version", "structure", "layers", "match", "kind"}  # the keys that are not a Layout's
+FORMAT_VERSION = 2  # only adds keys to version 1
+# The keys that are not a Layout's.
+_SELECTORS = {"version", "structure", "section", "tables", "weights_only", "layers", "match", "kind"}
 _BESIDE_ADDRESSES = {"addresses", "code", "bits", "symmetric", "protected"}
 PRESETS = Path(__file__).with_name("presets")
 
@@ -37,10 +40,13 @@ class Mapping:
     keys: dict[str, Any]
     path: Path | None = field(default=None, compare=False)
     received_files: dict[str, Path] = field(default_factory=dict, compare=False)
+    assumed: bool = field(default=False, compare=False)  # nobody chose it
 
     @classmethod
-    def load(cls, source: "Mapping | PathLike") -> "Mapping":
-        """Load a preset by its name, or a TOML file by its path. A Mapping is returned as it is."""
+    def load(cls, source: "Mapping | PathLike | None") -> "Mapping":
+        """Load a preset by its name, or a TOML file by its path. A Mapping is returned as it is, and None assumes tpu."""
+        if source is None:
+            return replace(cls.load("tpu"), assumed=True)
         if isinstance(source, Mapping):
             return source
         presets = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
@@ -65,7 +71,7 @@ class Mapping:
         from faqonnx.chip.mapping.schema import check_keys  # pydantic is slow to import, and presets need no check
 
         try:
-            if keys.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+            if keys.get("version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
                 raise InputError(f"it has format version {keys['version']}. Upgrade faqonnx to read it.")
             check_keys(keys)
             mapping = cls(name, keys, path)
@@ -81,12 +87,40 @@ class Mapping:
 
     @property
     def address_files(self) -> list[Path]:
-        return [self._address_file(table["addresses"]) for table in [self.keys, *self.rules] if "addresses" in table]
+        return [self._address_file(name) for name in self._address_names]
+
+    @property
+    def notes(self) -> list[str]:
+        """What a result that rests on this mapping must say of it."""
+        assumption = (
+            "No mapping was given, so the FAQ paper's array (tpu) is assumed. If your compiler lays the weights out"
+            " otherwise, this result does not hold on the chip: `faqonnx mapping learn` finds its layout."
+        )
+        return [assumption] if self.assumed else []
+
+    @property
+    def is_learned(self) -> bool:
+        return "structure" in self.keys
+
+    @property
+    def image_base(self) -> int:
+        """The address in the fault map of a compiled image's first byte."""
+        return int(self.keys.get("base", 0))
+
+    @property
+    def weights_only(self) -> bool:
+        """Whether only the weights of a compiled image lie in the faulty memory."""
+        return bool(self.keys.get("weights_only"))
+
+    @property
+    def section(self) -> str | None:
+        """The section of an ELF image that the mapping was learned from."""
+        return self.keys.get("section")
 
     @property
     def digest(self) -> str:
         """The SHA-256 of the keys and of any address files. It does not depend on comments or on the file's name."""
-        digest = hashlib.sha256(json.dumps(self.keys | {"version": FORMAT_VERSION}, sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(self.keys | {"version": 1}, sort_keys=True).encode())
         for path in self.address_files:
             for name, array in sorted(open_npz(path).items()):
                 digest.update(name.encode())
@@ -101,33 +135,54 @@ class Mapping:
 
         Protected layers lie in another memory, so they take no room and are left out of the result.
         """
-        if "structure" in self.keys and self.keys["structure"] != structure_digest(weights):
-            raise InputError(
-                f"The mapping {self.name} was learned for a model with other layers. Learn one for this model."
-            )
-        protected = {weight.name for weight in select_layers(weights, protect, option="--protect")}
-        rules = [(rule, self._selected(rule, weights)) for rule in self.rules]
         placements: dict[str, Placement] = {}
+        tables = open_npz(self._address_file(self.keys["tables"])) if "tables" in self.keys else {}
         ends: dict[object, int] = {}  # where the last layer ended, for each choice of banks and base
-        for weight in weights:
-            layout = self._layout([rule for rule, names in rules if weight.name in names])
-            if layout.protected or weight.name in protected:
+        for weight, layout in self._layouts(weights, protect):
+            if layout.protected:
                 continue
-            if layout.addresses:
+            if layout.fields:
+                placements[weight.name] = TablePlacement.from_fields(layout, tables, weight, buffer)
+            elif layout.addresses:
                 _require_plain_bytes(layout, weight)
                 path, format = self._address_file(layout.addresses), layout.number_format(weight)
                 placements[weight.name] = TablePlacement.from_address_file(path, weight, format, buffer)
+            elif self.is_learned:
+                raise InputError(f"The mapping {self.name} has no fields for layer {weight.name}. Learn it again.")
             else:
                 region = layout.banks, layout.base
                 placed = LoopPlacement.of(weight, layout, buffer, free_from=ends.get(region, layout.base))
                 placements[weight.name], ends[region] = placed, placed.extent.stop
         return placements
 
+    def float_spans(self, weights: Sequence[Weight], protect: Sequence[str]) -> dict[str, slice]:
+        """Return the bytes of the buffer among which the compiler stores a layer as floats, by the layer's name."""
+        return {
+            weight.name: slice(layout.base + layout.floats[0], layout.base + layout.floats[1])
+            for weight, layout in self._layouts(weights, protect)
+            if layout.floats
+        }
+
+    def _layouts(self, weights: Sequence[Weight], protect: Sequence[str]) -> list[tuple[Weight, Layout]]:
+        """Return each layer that `protect` does not pick, with its layout."""
+        if self.is_learned and self.keys["structure"] != structure_digest(weights):
+            raise InputError(
+                f"The mapping {self.name} was learned for a model with other layers. Learn one for this model."
+            )
+        protected = {weight.name for weight in select_layers(weights, protect, option="--protect")}
+        rules: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for rule in self.rules:
+            for name in self._selected(rule, weights):
+                rules[name].append(rule)
+        return [(weight, self._layout(rules[weight.name])) for weight in weights if weight.name not in protected]
+
     def _layout(self, rules: list[dict[str, Any]]) -> Layout:
         """Return the layout that results when these rules are applied, in order, to the file's own keys."""
         keys = {key: value for table in [self.keys, *rules] for key, value in table.items()}
         layout = Layout(**{key: _frozen(keys[key]) for key in keys.keys() - _SELECTORS})
-        if layout.addresses:
+        if layout.fields:
+            _require_only_fields(keys)
+        elif layout.addresses:
             _require_nothing_ignored([self.keys, *rules])
         return layout
 
@@ -146,13 +201,16 @@ class Mapping:
                 )
         return names
 
+    @property
+    def _address_names(self) -> list[str]:
+        return [table[key] for table in [self.keys, *self.rules] for key in ("addresses", "tables") if key in table]
+
     def _address_file(self, name: str) -> Path:
         return self.received_files.get(name) or (self.path.parent if self.path else Path()) / name
 
     def __getstate__(self) -> tuple[str, dict[str, Any], dict[str, bytes]]:
         """Pickle the address files' content too, since a worker may share no file system with this process."""
-        names = {table["addresses"] for table in [self.keys, *self.rules] if "addresses" in table}
-        return self.name, self.keys, {name: self._address_file(name).read_bytes() for name in names}
+        return self.name, self.keys, {name: self._address_file(name).read_bytes() for name in set(self._address_names)}
 
     def __setstate__(self, state: tuple[str, dict[str, Any], dict[str, bytes]]) -> None:
         received_files = {name: temporary_file(self, content) for name, content in state[2].items()}
@@ -160,14 +218,21 @@ class Mapping:
 
 
 def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return FieldKeys(**{key: _frozen(each) for key, each in value.items()})
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _require_only_fields(keys: dict[str, Any]) -> None:
+    if ignored := keys.keys() - _SELECTORS - {"fields", "base", "code", "bits", "symmetric", "protected"}:
+        raise InputError(f"`{min(ignored)}` has no effect beside `fields`, which say where each bit lies. Remove it.")
 
 
 def _require_nothing_ignored(tables: list[dict[str, Any]]) -> None:
     """Refuse layout keys beside `addresses` or in a later rule, since the addresses would silently override them."""
     last = max(place for place, table in enumerate(tables) if "addresses" in table)
-    keys = {key: _frozen(value) for table in tables[last:] for key, value in table.items()}
-    ignored = [key for key in keys if key not in _SELECTORS | _BESIDE_ADDRESSES and keys[key] != getattr(Layout, key)]
+    keys = {key: value for table in tables[last:] for key, value in table.items() if key not in _SELECTORS}
+    ignored = [key for key in keys if key not in _BESIDE_ADDRESSES and _frozen(keys[key]) != getattr(Layout, key)]
     if ignored:
         raise InputError(
             f"`{ignored[0]}` has no effect beside `addresses`, which give each weight whole bytes of its own."

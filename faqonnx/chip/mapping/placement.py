@@ -28,6 +28,15 @@ class Fragment:
     address: Array  # counts bytes through the fault map, row after row
     shift: Array  # from -16 to 7
     mask: int
+    inverted: int = 0  # the bits of the weight that are stored the other way round
+
+    def stuck_bits(self, faultmap: FaultMap) -> tuple[Array, Array]:
+        """Return the bits of this part of each weight that always read 0, and those that always read 1."""
+        stuck0, stuck1 = self.to_weight(faultmap.stuck0), self.to_weight(faultmap.stuck1)
+        if not self.inverted:
+            return stuck0, stuck1
+        swapped = (stuck0 ^ stuck1) & self.inverted
+        return stuck0 ^ swapped, stuck1 ^ swapped
 
     def to_weight(self, content: Array) -> Array:
         """Read this part of each weight from the buffer's bytes, and return it at its place within the weight."""

@@ -11,14 +11,22 @@ if TYPE_CHECKING:
 
 def describe_learning(result: "Learning") -> Document:
     derived = f"{result.derived_bytes:,} other bytes vary between compilations, such as sums of weights"
+    regular, floats = result.layers - result.irregular_layers, listing(result.stored_as_floats)
+    absent = listing(result.absent_layers)
+    in_memory = "only the weights" if result.mapping.weights_only else "the whole image"
     facts = [
-        ("Image", f"{result.image_bytes:,} bytes, of which {result.weight_bytes:,} are weights"),
+        ("Image", f"{result.image_bytes:,} bytes, of which {result.weight_bytes:,} hold weights"),
+        ("Stored as", "; ".join(result.forms)),
+        ("Addresses", f"{regular:,} layers as loops, {result.irregular_layers:,} as tables"),
         ("Derived", derived if result.derived_bytes else ""),
+        ("Absent", absent and f"{absent} (taken to lie in fault-free memory)"),
+        ("Stored as floats", floats and f"{floats} (not converted: a stuck bit that changes them fails the gate)"),
         ("Float layers", listing(result.float_layers)),
+        ("In faulty memory", f"{in_memory}, with the image's first byte at address {result.mapping.image_base:,}"),
         ("Written to", ", ".join(map(str, [result.output, *result.mapping.address_files]))),
     ]
     verdict = (
-        f"Every weight of {result.layers:,} layers was found, in {result.compilations} compilations."
-        " Check each image that ships with `faqonnx gate --image`."
+        f"Every bit of {result.layers:,} layers was found in {result.compilations} compilations, and confirmed on the real"
+        " model. Check each image that ships with `faqonnx gate --image`."
     )
     return Document("Mapping", facts, verdict=verdict)

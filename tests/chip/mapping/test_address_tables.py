@@ -36,7 +36,7 @@ def test_a_table_holds_packed_weights_split_weights_and_bit_planes(widths):
     free, fields = size - 30 * sum(widths), []
     for number, width in enumerate(widths):
         addresses = free + width * random.permutation(30).reshape(2, *SHAPE)
-        fields.append(BitField(low=sum(widths[:number]), width=width, addresses=addresses))
+        fields += [BitField(low=sum(widths[:number]), width=width, parts=(copy,)) for copy in addresses]
         free += 30 * width
     weight = layer(sum(widths))
     placement = TablePlacement(
