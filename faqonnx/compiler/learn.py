@@ -112,7 +112,7 @@ class _Search:
         self._layers, self._trials, self._file = network.layers, trials, file
         self.is_weight = np.zeros(trials.image_size, bool)
         self.forms: dict[str, str] = {}
-        self._varying: Array = np.zeros(0, np.uint32)
+        self._varying: Array = np.zeros_like(self.is_weight)
 
     def run(self) -> None:
         self._search_bytes()
@@ -138,7 +138,7 @@ class _Search:
 
     @property
     def unexplained(self) -> int:
-        return int(np.count_nonzero(~self.is_weight[self._varying]))
+        return int(np.count_nonzero(self._varying & ~self.is_weight))
 
     def _search_bytes(self) -> None:
         self._trials.progress("Finding the weights", 0, None)

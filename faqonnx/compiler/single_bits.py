@@ -27,10 +27,8 @@ class BitSearch:
         """`shared` names the layers whose stored weights another layer may overwrite."""
         self._trials, self._weights, self._shared = trials, weights, shared
         ends = np.cumsum([1, *(weight.size for weight in weights)])  # a bit that never changes spells index 0
-        self._indices = {
-            weight.name: np.arange(start, end, dtype=np.uint32)
-            for weight, start, end in zip(weights, ends, ends[1:], strict=False)
-        }
+        self._starts = {weight.name: int(start) for weight, start in zip(weights, ends, strict=False)}
+        self._borrowed_indices: dict[str, Array] = {}
         self._count, self._width = int(ends[-1]), max(trials.format(weight).bits for weight in weights)
         self._name_bits, number_bits = self._count.bit_length() + _SPARE_BITS, (self._width - 1).bit_length()
         trials.planned += 2 + self._name_bits + number_bits
@@ -63,14 +61,19 @@ class BitSearch:
         for place in range(self._name_bits):
             if place % 8 == 0:
                 letters = {
-                    name: (at * np.uint64(_SCRAMBLE) >> place).astype("u1") for name, at in self._indices.items()
+                    weight.name: (self._indices(weight) * np.uint64(_SCRAMBLE) >> place).astype(np.uint8)
+                    for weight in self._weights
                 }
             flipped = {name: coins[name] ^ letters[name] >> place % 8 & 1 for name in coins}
             for layer in self._trials.add(partial(self._either_code, flipped)):
                 if layer.name in start:
                     spelled[layer.name] |= (layer.codes().ravel() != start[layer.name]).astype(np.uint64) << place
-        self._indices |= {name: self._index_of(names).astype(np.uint32) for name, names in spelled.items()}
+        self._borrowed_indices = {name: self._index_of(names).astype(np.uint32) for name, names in spelled.items()}
         return range(first, len(self._trials.sizes))
+
+    def _indices(self, weight: Weight) -> Array:
+        start = self._starts[weight.name]
+        return self._borrowed_indices.get(weight.name, np.arange(start, start + weight.size, dtype=np.uint32))
 
     def _either_code(self, flipped: dict[str, Array], weight: Weight) -> Array | None:
         """The two codes, such as 63 and -64, differ in every bit, in two's complement and in sign and magnitude."""
@@ -133,18 +136,20 @@ class BitSearch:
     def _runs(self, weight: Weight, format: NumberFormat, bit: int, wanted: Array) -> list[Run]:
         """Return a run for each copy of one bit of the weights. `wanted` has that bit at bit 0 of each trial's byte."""
         claims, runs = self._claims(weight, (bit + 1) % format.bits), []
-        differences = (self._image.take(claims >> 3, mode="clip") >> (claims & 7) ^ wanted) & EVERY_TRIAL
+        differences = self._image.take(claims >> 3, mode="clip")
+        differences >>= claims & 7
+        differences ^= wanted
+        differences &= EVERY_TRIAL
         for inverted in (0, 1):
             true = (differences == EVERY_TRIAL * inverted) & (claims != _NOWHERE)
             if true.any(0).all():  # otherwise these are chance matches, or the layer is not in this form
-                ends = np.cumsum(counts := true.sum(0))
-                copies = claims if true.all() else copies_of(claims.T[true.T], ends - counts, ends)
+                copies = claims if true.all() else _only(claims, true)
                 runs += [Run(low=bit, width=1, inverted=inverted << bit, addresses=copy) for copy in copies]
         return runs
 
     def _claims(self, weight: Weight, number: int) -> Array:
         """Return the addresses [claims, weights] that claim to be the bit with this number."""
-        slots = self._indices[weight.name] + np.int64(number * self._count)
+        slots = self._indices(weight) + np.int64(number * self._count)
         claims, further = self._first_claims[slots][None], self._further_claims
         low, high = np.searchsorted(further, np.array([slots.min(), slots.max() + 1], np.uint64) << 32)
         if low == high:
@@ -153,3 +158,9 @@ class BitSearch:
         places = first + np.arange(min((end - first).max(), MOST_COPIES))[:, None]
         others = np.where(places < end, further[low:high].take(places, mode="clip").astype(np.uint32), _NOWHERE)
         return np.sort(np.vstack([claims, others]), 0)
+
+
+def _only(claims: Array, true: Array) -> Array:
+    """Return the true claims as [copies, weights]."""
+    ends = np.cumsum(counts := true.sum(0))
+    return copies_of(claims.T[true.T], ends - counts, ends)

@@ -1,5 +1,6 @@
 """Copies of a model with other weights, and the images that the compiler makes of them."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,6 +44,8 @@ class Trials:
     def add(self, codes_for: Callable[[Weight], Array | None], *, metadata: bool = False) -> list[Layer]:
         """Compile the model with these codes, where None keeps a layer's own. Return the layers as they were compiled."""
         self.progress("Compiling", len(self.sizes), self.planned)
+        if self.sizes and self.sizes[0] > 1 << 20:
+            gc.collect()  # frees the last trial's model, whose scopes refer to one another
         network = find_network(Model.load(self.model))
         for layer in network.layers:
             if (codes := codes_for(layer.weight)) is not None:

@@ -20,16 +20,15 @@ class ByteIndex:
 
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
-        addresses, found = [], []
+        self.varying, found = np.zeros(trials.image_size, bool), []
         for part in blocks(trials.image_size, 1, 1 << 20):
             all_bytes = trials.image_signatures(FIRST_TRIALS, part)
             plain = all_bytes >> 8 * PLAIN_TRIALS.start
-            varying = np.flatnonzero(plain != (plain & 255) * (EVERY_TRIAL >> 8 * PLAIN_TRIALS.start))
-            addresses.append((varying + part.start).astype(np.uint32))
-            found.append(all_bytes[varying])
-        self.varying, self._signatures = np.concatenate(addresses), np.concatenate(found)
-        del addresses, found
-        self._addresses = self.varying[np.argsort(self._signatures)]
+            self.varying[part] = plain != (plain & 255) * (EVERY_TRIAL >> 8 * PLAIN_TRIALS.start)
+            found.append(all_bytes[self.varying[part]])
+        self._signatures = np.concatenate(found)
+        del found
+        self._addresses = np.flatnonzero(self.varying).astype(np.uint32)[np.argsort(self._signatures)]
         self._signatures.sort()
 
     def find(self, weight: Weight) -> Found | None:

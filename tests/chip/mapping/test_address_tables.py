@@ -42,7 +42,8 @@ def test_a_table_holds_packed_weights_split_weights_and_bit_planes(widths):
     placement = TablePlacement(
         weight=weight, format=weight.format, buffer=(4, 16), start=0, length=64, fields=tuple(fields)
     )
-    where = np.concatenate([field.addresses[..., None] + np.arange(field.width) for field in fields], -1)
+    bits = [field.parts[0][..., None] + np.arange(field.width) for field in fields]
+    where = np.stack([np.concatenate(bits[copy::2], -1) for copy in range(2)])
     check_against_single_bits(placement, where)
 
 
