@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from faqonnx.base.errors import listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.text import split_list
 from faqonnx.base.weight import Weight
@@ -34,6 +35,15 @@ class Chip:
     def files(self) -> list[Path | None]:
         """The files that describe this chip, which no output may overwrite."""
         return [self.faultmap.path, self.mapping.path, *self.mapping.address_files]
+
+    def float_notes(self, weights: Sequence[Weight]) -> list[str]:
+        """What a simulation of this chip must say of the layers that it leaves out although they meet its faults."""
+        floats = list(self.mapping.float_spans(weights, self.protect))
+        note = (
+            f"The compiler stores {listing(floats)} as floats. Stuck bits in those are neither mended nor simulated:"
+            " `faqonnx gate --image` checks them."
+        )
+        return [note] if floats else []
 
     def place(self, weights: Sequence[Weight]) -> dict[str, Placement]:
         """Return the placement of each layer that lies in the faulty memory, by the layer's name."""

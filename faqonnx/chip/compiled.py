@@ -49,7 +49,10 @@ class CompiledImage:
         first = min(pieces, default=0)
         size = max((address + len(piece) for address, piece in pieces.items()), default=0) - first
         if not 0 < size <= MAX_BYTES:
-            raise InputError(f"The image {path} spans {size:,} bytes. Give one of 1 byte to {MAX_BYTES >> 20} MiB.")
+            remedy = "Cut out the records of the one memory that holds the weights" if len(pieces) > 1 else "Give one"
+            raise InputError(
+                f"The image {path} spans {size:,} bytes, from address {first:#x}. {remedy}, of up to {MAX_BYTES >> 20} MiB."
+            )
         content, present = np.zeros(size, np.uint8), np.zeros(size, bool)
         for address, piece in pieces.items():
             place = slice(address - first, address - first + len(piece))
@@ -80,7 +83,7 @@ def _hex_pieces(file: bytes, path: Path) -> dict[int, bytes]:
 
     with blame(f"Cannot read the Intel HEX file {path}", "Compile it again.", bincopy.Error, ValueError, IndexError):
         records = bincopy.BinFile()
-        records.add_ihex(file.decode("utf-8-sig"))
+        records.add_ihex("\n".join(file.decode("utf-8-sig").splitlines()))
     if not file.rstrip().upper().endswith(b":00000001FF"):
         raise InputError(f"The Intel HEX file {path} lacks its last record, so it may be cut short. Compile it again.")
     return {segment.minimum_address: bytes(segment.data) for segment in records.segments}

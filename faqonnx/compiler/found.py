@@ -30,6 +30,12 @@ class Found:
     format: NumberFormat
     runs: list[Run]
 
+    @property
+    def copies(self) -> int | None:
+        """How often each bit is stored, or None if that differs. The sign may be repeated to fill a wider word."""
+        counts = [sum(run.low <= bit < run.low + run.width for run in self.runs) for bit in range(self.format.bits - 1)]
+        return counts[0] if len(set(counts)) == 1 else None
+
     def joined(self) -> "Found":
         """Make one run of those that follow one another, and name a code whose sign bit alone is inverted."""
         runs: list[Run] = []

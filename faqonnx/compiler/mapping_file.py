@@ -28,9 +28,11 @@ class MappingFile:
     def tables_path(self) -> Path:
         return self.path.with_name(f"{self.path.stem}.tables.npz")
 
-    def add(self, weight: Weight, found: Found) -> None:
-        code = {} if found.format.encoding == "native" else {"code": found.format.encoding}
-        self.rules[weight.name] = code | {"fields": [self._field(weight, run) for run in found.runs]}
+    def add(self, weight: Weight, found: Found, *, symmetric: bool) -> None:
+        code: dict[str, Any] = {} if found.format.encoding == "native" else {"code": found.format.encoding}
+        code |= {"symmetric": True} if symmetric else {}
+        fields = [self._field(weight, run) for run in found.runs]
+        self.rules[weight.name] = self.rules.get(weight.name, {}) | code | {"fields": fields}
 
     def write(self, weights: list[Weight]) -> None:
         fields = [each for rule in self.rules.values() for each in rule.get("fields", ())]

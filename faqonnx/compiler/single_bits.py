@@ -33,7 +33,7 @@ class BitSearch:
         self._name_bits, number_bits = self._count.bit_length() + _SPARE_BITS, (self._width - 1).bit_length()
         trials.planned += 2 + self._name_bits + number_bits
         self._naming, self._numbering = self._spell_names(), self._spell_numbers(number_bits)
-        self.varying = np.zeros(trials.image_size, bool)  # the bytes that changed with these layers
+        self.varying = np.zeros(trials.image_size, np.uint8)  # the bits that changed with these layers
         self._first_claims = np.full(self._count * self._width, _NOWHERE, np.uint32)
         self._further_claims = self._collect_claims()
         self._image = trials.image_signatures(FIRST_TRIALS, slice(0, trials.image_size))
@@ -108,7 +108,7 @@ class BitSearch:
         for part in blocks(self._trials.image_size, 1, 1 << 15):
             spellings = zip(self._spelled(self._naming, part), self._spelled(self._numbering, part), strict=True)
             for bit, (names, numbers) in enumerate(spellings):
-                self.varying[part] |= names != 0
+                self.varying[part] |= (names != 0).view(np.uint8) << bit
                 indices = self._index_of(names)
                 valid = np.flatnonzero((indices - 1 < self._count - 1) & (numbers < self._width))
                 slots = (numbers * self._count + indices)[valid].view(np.int64)

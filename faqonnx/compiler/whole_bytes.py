@@ -5,14 +5,16 @@ from functools import partial
 from itertools import product
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from faqonnx.base.weight import Array, NumberFormat, Weight, blocks
-from faqonnx.compiler.found import EVERY_TRIAL, MOST_COPIES, Found, Run, copies_of, formats_to_try, stored_byte
+from faqonnx.compiler.found import MOST_COPIES, Found, Run, copies_of, formats_to_try, stored_byte
 from faqonnx.compiler.trials import FIRST_TRIALS, PLAIN_TRIALS, Trials
 from faqonnx.graph.weights.layer import Layer
 
 _SAMPLE = 256  # weights, by which a form is ruled out quickly
-_FLOAT_BYTES = {"<f4": 2, "<f2": 1, ">f4": 1, ">f2": 0}  # each type, and its byte that varies most
+_BFLOAT16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16).name
+_FLOAT_BYTES = {"<f4": 2, "<f2": 1, ">f4": 1, ">f2": 0, _BFLOAT16: 0}  # each type, and its byte that varies most
 
 
 class ByteIndex:
@@ -20,12 +22,13 @@ class ByteIndex:
 
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
-        self.varying, found = np.zeros(trials.image_size, bool), []
+        self.varying, found = np.zeros(trials.image_size, np.uint8), []
         for part in blocks(trials.image_size, 1, 1 << 20):
             all_bytes = trials.image_signatures(FIRST_TRIALS, part)
-            plain = all_bytes >> 8 * PLAIN_TRIALS.start
-            self.varying[part] = plain != (plain & 255) * (EVERY_TRIAL >> 8 * PLAIN_TRIALS.start)
-            found.append(all_bytes[self.varying[part]])
+            first, *others = all_bytes.view(np.uint8).reshape(-1, 8).T[PLAIN_TRIALS.start :]
+            for other in others:
+                self.varying[part] |= first ^ other  # the bits that change
+            found.append(all_bytes[self.varying[part] > 0])
         self._signatures = np.concatenate(found)
         del found
         self._addresses = np.flatnonzero(self.varying).astype(np.uint32)[np.argsort(self._signatures)]
@@ -53,6 +56,13 @@ class ByteIndex:
                 addresses = found.reshape(-1, 1).astype(np.int64) - byte + np.arange(np.dtype(dtype).itemsize)
                 return np.asarray(addresses.ravel().clip(0, self._trials.image_size - 1))
         return None
+
+    def has_shifted(self, layer: Layer) -> bool:
+        """Whether the image holds the layer's codes negated, or less their zero points, which no mapping describes."""
+        weight = layer.weight
+        zeros = np.broadcast_to(layer.zero_points(), (weight.filters, weight.inputs)).ravel().astype(np.int32)
+        forms = [(-1, zeros), (-1, 0 * zeros), *([(1, zeros)] if (zeros % 128).any() else [])]
+        return any(self._locate(weight, partial(_shifted_byte, *form)) is not None for form in forms)
 
     def matches_from(self, weight: Weight, trial: int) -> bool:
         """Whether most of a layer's weights would be found if the trials before this one did not count."""
@@ -99,3 +109,7 @@ def _likely_inversions(format: NumberFormat, low: int) -> list[int]:
 def _float_byte(dtype: str, zeros: Array, scales: Array, codes: Array) -> Array:
     floats = ((codes - zeros[: len(codes)]) * scales[: len(codes)]).astype(dtype)
     return np.asarray(floats.view(np.uint8)[_FLOAT_BYTES[dtype] :: floats.itemsize])
+
+
+def _shifted_byte(sign: int, zeros: Array, codes: Array) -> Array:
+    return np.asarray(sign * (codes - zeros[: len(codes)])).astype(np.uint8)

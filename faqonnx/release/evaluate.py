@@ -121,6 +121,7 @@ def evaluate(
     chip, protected = None, list[str]()
     if faultmap is not None:
         chip, notes = recorded_chip(network.model, faultmap, mapping, protect)
+        notes += chip.float_notes(network.weights)
         placed = chip.place(network.weights) if network.layers else {}
         protected = [layer.name for layer in network.layers if layer.name not in placed]
     elif mapping is not None or protect:

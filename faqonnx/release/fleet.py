@@ -25,7 +25,7 @@ from faqonnx.release.binning import Binner, Job
 from faqonnx.release.checks import Status
 from faqonnx.release.chip_evaluator import ChipEvaluator
 from faqonnx.release.gate_settings import GateSettings
-from faqonnx.release.image_checks import unchecked_image_notes
+from faqonnx.release.image_checks import image_notes
 from faqonnx.release.limits import Limits
 from faqonnx.release.lot import ChipResult, ChipStatus, Lot, file_stem
 from faqonnx.runtime.workers import Workers
@@ -150,7 +150,7 @@ def fleet(
     identity = [digests, settings.protect, settings.limits, method, conversion.reorder, conversion.kept, __version__]
     identity += [chips.judging, chips.fault_free.task.identity if chips.fault_free else None]
     identity += [[compiler.command, compiler.section]] if compiler else []
-    notes = [*settings.mapping.notes, *([] if compiler else unchecked_image_notes(settings.mapping, "--compile"))]
+    notes = [*settings.mapping.notes, *image_notes(settings.mapping, "--compile", checked=bool(compiler))]
     if compiler and dataset:
         notes.append(
             "The yields without conversion and with nearest rest on the weights alone: those were not compiled."

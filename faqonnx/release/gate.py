@@ -29,7 +29,7 @@ from faqonnx.release.checks import (
     status_of,
 )
 from faqonnx.release.gate_settings import GateSettings
-from faqonnx.release.image_checks import check_image, check_without_image, unchecked_image_notes
+from faqonnx.release.image_checks import check_image, check_without_image, image_notes
 from faqonnx.release.limits import Limits
 
 if TYPE_CHECKING:  # the static check starts faster without onnxruntime
@@ -132,7 +132,7 @@ def gate(
         checks += check_image(compiled, network, chip)
     else:
         checks += check_without_image(network, chip)
-        notes += unchecked_image_notes(chip.mapping, "--image")
+    notes += image_notes(chip.mapping, "--image", checked=bool(compiled))
     verdict = Verdict(
         image_sha256=compiled.sha256 if compiled else None,
         checks=checks,

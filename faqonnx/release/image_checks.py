@@ -37,7 +37,8 @@ def check_image(image: CompiledImage, network: Network, chip: Chip) -> list[Chec
         for span in floats:
             has_weights[span] = True
         loaded &= has_weights
-    return [holds, _check_bytes(content, loaded, chip.faultmap, weight_bits)]
+    name = "weights' bytes read back" if mapping.weights_only else "rest of the image reads back"
+    return [holds, _check_bytes(name, content, loaded, chip.faultmap, weight_bits)]
 
 
 def check_without_image(network: Network, chip: Chip) -> list[Check]:
@@ -57,8 +58,15 @@ def check_without_image(network: Network, chip: Chip) -> list[Check]:
     return [check] if at_risk else []
 
 
-def unchecked_image_notes(mapping: Mapping, option: str) -> list[str]:
-    """What a result must say if its mapping came from a compiler, and `option` gave no image."""
+def image_notes(mapping: Mapping, option: str, *, checked: bool) -> list[str]:
+    """What a result must say if its mapping came from a compiler. `option` is the one by which an image is checked."""
+    if checked:
+        derived = mapping.keys.get("derived_bytes", 0)
+        among = f", among them {derived:,} bytes that vary with the weights, such as sums," if derived else ""
+        note = (
+            f"The mapping is for weights only, so the image's other bytes{among} are taken to lie in fault-free memory."
+        )
+        return [note] if mapping.weights_only else []
     rest = "" if mapping.weights_only else ", or whether a stuck bit hits the rest of it"
     note = f"The compiled image was not checked ({option}), so it is not known whether it holds these weights{rest}."
     return [note] if mapping.is_learned else []
@@ -91,7 +99,7 @@ def _check_weights(
     ), weight_bits
 
 
-def _check_bytes(content: Array, loaded: Array, faultmap: FaultMap, weight_bits: Array) -> Check:
+def _check_bytes(name: str, content: Array, loaded: Array, faultmap: FaultMap, weight_bits: Array) -> Check:
     """Biases, scales, headers and padding must read back too, and no conversion moves them out of a stuck bit's way.
 
     The weights are checked by their values instead, since a code of sign and magnitude has two forms of zero.
@@ -106,7 +114,7 @@ def _check_bytes(content: Array, loaded: Array, faultmap: FaultMap, weight_bits:
             f" (row {row}, column {column})"
         )
     return Check(
-        name="rest of the image reads back",
+        name=name,
         passed=not changed,
         figure=f"{changed:,} of {int(loaded.sum()):,} bytes change on this chip",
         limit="none may change",

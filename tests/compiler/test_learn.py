@@ -202,6 +202,8 @@ def test_a_layer_that_is_stored_as_floats_never_passes_among_stuck_bits(compiler
         (lambda t: np.round(flat(t) / abs(flat(t)).max() * 127).astype("i1"), "requantizes"),
         (lambda t: flat(t) & -16, "no fixed bits"),
         (lambda t: np.r_[flat(t), np.cumsum(flat(t), dtype="i1")], "second copy"),
+        (lambda t: np.r_[flat(t), -t[0].ravel()], "negated"),
+        (lambda t: np.r_[flat(t), flat(t) * 3], "second copy"),
         (lambda t: flat(t).astype("f4"), "no layer as integers"),
         (lambda t: b"", "no layer as integers"),
     ],
@@ -211,6 +213,20 @@ def test_a_compiler_that_no_mapping_describes_is_refused(compiler, tmp_path, lay
     with pytest.raises(InputError, match=cause):
         learn_mapping(cnn(), COMMAND, tmp_path / "npu.toml")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_float_copy_of_a_small_layer_is_not_taken_for_sums(compiler, tmp_path):
+    compiler(lambda tensors: np.r_[flat(tensors), tensors[0].astype("f2").ravel().view("i1")])
+    learned = learn_mapping(cnn(), COMMAND, tmp_path / "npu.toml", weights_only=True)
+    conversion = convert(cnn(), chip_for(), mapping=learned.output, fidelity=False)
+    assert (learned.derived_bytes, conversion.provenance.protected, "as floats" in conversion.notes[0]) == (0, [], True)
+    assert gate(conversion.model, chip_for(), mapping=learned.output).status == "undecided"
+
+
+def test_a_compiler_may_clip_the_lowest_code(compiler, tmp_path):
+    image_of, chip = compiler(lambda tensors: flat(tensors).clip(-127)), chip_for()
+    mapping = learn_mapping(cnn(), COMMAND, tmp_path / "npu.toml").mapping
+    assert on_chip(image := image_of(convert(cnn(), chip, mapping=mapping).model.proto), chip) == image
 
 
 def test_a_layout_that_the_record_of_a_conversion_would_shift_is_refused(compiler, tmp_path):

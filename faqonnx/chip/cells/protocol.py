@@ -39,6 +39,17 @@ class RoundingCosts:
     squared_errors: Array
 
 
+@dataclass(frozen=True, eq=False)
+class RoundingTable:
+    """The nearest code for any real target, as a lookup that compiled code can do.
+
+    A target from `low + i/2` to `low + (i+1)/2` gets `entries[starts[n, k] + i]`. Healthy cells have the start 0.
+    """
+
+    entries: Array
+    starts: Array  # int32 [filters, inputs]
+
+
 def code_columns(codes: Array, count: int) -> Array:
     """Return each code's column among `count` columns of costs. `count` is a power of two, and the low bits decide."""
     columns = codes.astype(np.min_scalar_type(count - 1), order="C")
@@ -75,9 +86,12 @@ class Cells(Protocol):
         The solver calls the function many times, so any preparation belongs here. Call `require_usable` first.
         """
 
+    def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
+        """Return the table for these weights. Check `why_no_costs` and call `require_usable` first."""
+
     @property
     def why_no_costs(self) -> str | None:
-        """The reason why `rounding_costs` is not available, as a clause about the layer, or None if it is."""
+        """The reason why `rounding_costs` and `rounding_table` are not available, as a clause about the layer, or None if it is."""
 
     def rounding_costs(self) -> RoundingCosts:
         """Return the error that `nearest` would leave, for every code in every cell. Check `why_no_costs` first."""

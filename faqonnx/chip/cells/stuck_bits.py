@@ -10,7 +10,7 @@ import numpy as np
 from faqonnx.base.errors import UnusableCellError
 from faqonnx.base.weight import Array, NumberFormat, blocks
 from faqonnx.chip.cells.nearest import NO_CODE, TABLE_BITS, lookup_table, nearest
-from faqonnx.chip.cells.protocol import FaultPatterns, Projection, RoundingCosts
+from faqonnx.chip.cells.protocol import FaultPatterns, Projection, RoundingCosts, RoundingTable
 from faqonnx.chip.faultmap import FaultMap
 
 if TYPE_CHECKING:
@@ -96,16 +96,20 @@ class StuckBits:
         if format.bits > TABLE_BITS:
             stuck0, stuck1 = cells.per_weight(self.stuck0), cells.per_weight(self.stuck1)
             return lambda targets: nearest(targets, stuck0, stuck1, format).astype(format.dtype)
-        entries, starts = lookup_table(format, 2).entries, cells.per_weight(self._half_step_rows)
+        table = self.rounding_table(filters, slice(None))
 
         def project(targets: Array) -> Array:
             steps = targets - np.float32(format.low)
             steps += steps
             index = steps.clip(0, 2 * (format.high - format.low), out=steps).astype(np.int32)
-            index += starts
-            return entries.take(index, mode="wrap")
+            index += table.starts
+            return table.entries.take(index, mode="wrap")
 
         return project
+
+    def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
+        starts = self._half_step_rows.take(self.filter_index[filters], 0).take(self.input_index[inputs], 1)
+        return RoundingTable(lookup_table(self.format, 2).entries, starts)
 
     @property
     def why_no_costs(self) -> str | None:
@@ -128,17 +132,29 @@ class StuckBits:
 
     def require_usable(self) -> None:
         """Refuse a weight whose copies are stuck against each other, or whose stuck bits leave the allowed range."""
-        format, full = self.format, NumberFormat.full(self.format.bits, self.format.signed)
-        useless = (self.stuck0 & self.stuck1) > 0  # copies of a weight that are stuck against each other
-        if (format.low, format.high) != (full.low, full.high):
-            useless |= np.abs(nearest(np.zeros(1, np.float32), self.stuck0, self.stuck1, format)) > NO_CODE // 2
+        format = self.format
+        self._refuse(
+            (self.stuck0 & self.stuck1) > 0,
+            "no value, since a bit is stuck at 0 in one of its copies and at 1 in another. Keep this layer in fault-free"
+            " memory (--protect), or store it once.",
+        )
+        if excluded := (1 << format.bits) - (format.high - format.low + 1):
+            # Cells with more codes than the range leaves out have one within it.
+            useless = np.bitwise_count(self.stuck0 | self.stuck1) > format.bits - excluded.bit_length()
+            best = nearest(np.zeros(1, np.float32), self.stuck0[useless], self.stuck1[useless], format)
+            useless[useless.copy()] = np.abs(best) > NO_CODE // 2
+            self._refuse(
+                useless,
+                f"no value from {format.low} to {format.high}. Keep this layer in fault-free memory (--protect), or"
+                " allow the format's whole range.",
+            )
+
+    def _refuse(self, useless: Array, reason: str) -> None:
         if useless.any():
             row, column = np.argwhere(useless)[0]
             filter, input = np.argmax(self.filter_index == row), np.argmax(self.input_index == column)
             raise UnusableCellError(
-                f"Layer {self.layer}: the memory of weight {input} of filter {filter} can hold no value from"
-                f" {format.low} to {format.high}. Keep this layer in fault-free memory (--protect), or allow the"
-                " format's whole range."
+                f"Layer {self.layer}: the memory of weight {input} of filter {filter} can hold {reason}"
             )
 
     @cached_property

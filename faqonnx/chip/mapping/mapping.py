@@ -23,7 +23,7 @@ from faqonnx.chip.mapping.tables import TablePlacement
 
 FORMAT_VERSION = 2  # only adds keys to version 1
 # The keys that are not a Layout's.
-_SELECTORS = {"version", "structure", "section", "tables", "weights_only", "layers", "match", "kind"}
+_SELECTORS = {"version", "structure", "section", "tables", "weights_only", "derived_bytes", "layers", "match", "kind"}
 _BESIDE_ADDRESSES = {"addresses", "code", "bits", "symmetric", "protected"}
 PRESETS = Path(__file__).with_name("presets")
 
@@ -71,7 +71,7 @@ class Mapping:
         from faqonnx.chip.mapping.schema import check_keys  # pydantic is slow to import, and presets need no check
 
         try:
-            if keys.get("version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
+            if isinstance(version := keys.get("version", 1), int) and not 1 <= version <= FORMAT_VERSION:
                 raise InputError(f"it has format version {keys['version']}. Upgrade faqonnx to read it.")
             check_keys(keys)
             mapping = cls(name, keys, path)
@@ -224,7 +224,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _require_only_fields(keys: dict[str, Any]) -> None:
-    if ignored := keys.keys() - _SELECTORS - {"fields", "base", "code", "bits", "symmetric", "protected"}:
+    if ignored := keys.keys() - _SELECTORS - {"fields", "floats", "base", "code", "bits", "symmetric", "protected"}:
         raise InputError(f"`{min(ignored)}` has no effect beside `fields`, which say where each bit lies. Remove it.")
 
 

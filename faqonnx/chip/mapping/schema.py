@@ -14,7 +14,8 @@ _CLOSED = ConfigDict(extra="forbid")
 _LAYOUT: dict[str, Any] = {field.name: (field.type, field.default) for field in fields(Layout)}
 _Rule = create_model("Rule", __config__=_CLOSED, match=(str, "*"), kind=(Kind, "conv"), **_LAYOUT)
 _OF_THE_IMAGE: dict[str, Any] = dict.fromkeys(("structure", "section", "tables"), (str, "")) | {
-    "weights_only": (bool, False)
+    "weights_only": (bool, False),
+    "derived_bytes": (int, 0),
 }
 _File = create_model(
     "Mapping", __config__=_CLOSED, version=(int, 1), layers=(list[dict[str, Any]], []), **_OF_THE_IMAGE, **_LAYOUT

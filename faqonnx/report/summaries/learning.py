@@ -17,16 +17,17 @@ def describe_learning(result: "Learning") -> Document:
     facts = [
         ("Image", f"{result.image_bytes:,} bytes, of which {result.weight_bytes:,} hold weights"),
         ("Stored as", "; ".join(result.forms)),
-        ("Addresses", f"{regular:,} layers as loops, {result.irregular_layers:,} as tables"),
+        ("Addresses", f"loops for {regular:,} of the layers, and tables for {result.irregular_layers:,}"),
         ("Derived", derived if result.derived_bytes else ""),
         ("Absent", absent and f"{absent} (taken to lie in fault-free memory)"),
-        ("Stored as floats", floats and f"{floats} (not converted: a stuck bit that changes them fails the gate)"),
+        ("Stored as floats", floats and f"{floats} (a stuck bit that changes those floats fails the gate)"),
         ("Float layers", listing(result.float_layers)),
         ("In faulty memory", f"{in_memory}, with the image's first byte at address {result.mapping.image_base:,}"),
         ("Written to", ", ".join(map(str, [result.output, *result.mapping.address_files]))),
     ]
     verdict = (
-        f"Every bit of {result.layers:,} layers was found in {result.compilations} compilations, and confirmed on the real"
-        " model. Check each image that ships with `faqonnx gate --image`."
+        f"Every bit of {result.layers:,} layer{'s' * (result.layers > 1)} was found in {result.compilations} compilations,"
+        " and confirmed on the real model."
+        " Check each image that ships with `faqonnx gate --image`."
     )
     return Document("Mapping", facts, verdict=verdict)

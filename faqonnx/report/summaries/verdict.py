@@ -31,6 +31,8 @@ def describe_verdict(result: "Verdict") -> Document:
             f"PASSED on {chip.faultmap.name}: every weight reads back, but accuracy was not checked."
             " That takes --data and a limit."
         )
+    if result.passed and chip.mapping.is_learned and not result.image_sha256:
+        verdict += " The compiled image was not checked: add --image before it ships."
     statuses = [check.status for check in result.checks]
     table = Table("Checks", [["", "Check", "Found", "Required"], *rows], text_columns=4, statuses=statuses)
     task = result.scores.task.name if result.scores else ""
