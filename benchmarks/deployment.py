@@ -11,7 +11,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -145,6 +145,7 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable, help="The interpreter that has the vendors' packages.")
     parser.add_argument("--pictures", type=int, default=1000, help="How many test pictures to run.")
     parser.add_argument("--seed", type=int, default=0, help="The chip's seed.")
+    parser.add_argument("--model", type=Path, help="Another 8-bit quantization of ResNet-20.")
     given = parser.parse_args()
     if unknown := set(given.toolchains) - set(TOOLCHAINS):
         parser.error(f"There is no toolchain {', '.join(sorted(unknown))}.")
@@ -156,8 +157,9 @@ def main() -> None:
         "Toolchain", "Compilations", "Mapping, bytes", "Fault-free", "Unconverted", "Converted", "Gate before, after"
     )
     for name in given.toolchains:
+        toolchain = replace(TOOLCHAINS[name], model=given.model) if given.model else TOOLCHAINS[name]
         with tempfile.TemporaryDirectory() as folder:
-            deploy(Vendor(TOOLCHAINS[name], given.python, Path(folder)), inputs, labels, given.seed)
+            deploy(Vendor(toolchain, given.python, Path(folder)), inputs, labels, given.seed)
 
 
 if __name__ == "__main__":
