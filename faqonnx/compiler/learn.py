@@ -15,6 +15,7 @@ from faqonnx.base.weight import structure_digest
 from faqonnx.chip.mapping.layout import Layout
 from faqonnx.chip.mapping.mapping import FORMAT_VERSION, Mapping
 from faqonnx.compiler.command import Compiler
+from faqonnx.compiler.constants import constants_in
 from faqonnx.compiler.mapping_file import MappingFile
 from faqonnx.compiler.search import Search, bits_needed
 from faqonnx.compiler.trials import REAL, Trials
@@ -73,6 +74,8 @@ def learn_mapping(
         trials.add_first()
         search = Search(network, trials, file)
         search.run()
+        constants = constants_in(trials.read(REAL, slice(0, trials.sizes[REAL])).tobytes(), network)
+    file.keys |= {"constants": constants} if constants else {}
     file.keys |= {"derived_bytes": search.unexplained} if search.unexplained else {}
     file.write(network.weights)
     placed = [rule["fields"] for rule in file.rules.values() if "fields" in rule]

@@ -10,6 +10,7 @@ from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.image import BufferImage
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement, take_turns
+from faqonnx.compiler.constants import missing_constants
 from faqonnx.graph.weights.network import Network
 from faqonnx.release.checks import Check
 
@@ -38,7 +39,8 @@ def check_image(image: CompiledImage, network: Network, chip: Chip) -> list[Chec
             has_weights[span] = True
         loaded &= has_weights
     name = "weights' bytes read back" if mapping.weights_only else "rest of the image reads back"
-    return [holds, _check_bytes(name, content, loaded, chip.faultmap, weight_bits)]
+    constants = [_check_constants(image, network, names)] if (names := mapping.keys.get("constants")) else []
+    return [holds, *constants, _check_bytes(name, content, loaded, chip.faultmap, weight_bits)]
 
 
 def check_without_image(network: Network, chip: Chip) -> list[Check]:
@@ -66,7 +68,8 @@ def image_notes(mapping: Mapping, option: str, *, checked: bool) -> list[str]:
         note = (
             f"The mapping is for weights only, so the image's other bytes{among} are taken to lie in fault-free memory."
         )
-        return [note] if mapping.weights_only else []
+        uncompared = "The image's scales and biases were not compared with the model's, only its weights."
+        return [note] * mapping.weights_only + [uncompared] * ("constants" not in mapping.keys)
     rest = "" if mapping.weights_only else ", or whether a stuck bit hits the rest of it"
     note = f"The compiled image was not checked ({option}), so it is not known whether it holds these weights{rest}."
     return [note] if mapping.is_learned else []
@@ -97,6 +100,18 @@ def _check_weights(
         value=different,
         problem=problem if different else "",
     ), weight_bits
+
+
+def _check_constants(image: CompiledImage, network: Network, names: list[str]) -> Check:
+    missing = missing_constants(image.content.tobytes(), network, names)
+    return Check(
+        name="image holds the scales and biases",
+        passed=not missing,
+        figure=f"{len(missing):,} of {len(names):,} tensors differ",
+        limit="none may differ",
+        value=len(missing),
+        problem=f"the image lacks this model's {listing(missing)}, so it is not compiled from it" if missing else "",
+    )
 
 
 def _check_bytes(name: str, content: Array, loaded: Array, faultmap: FaultMap, weight_bits: Array) -> Check:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from builders import cnn
 
@@ -308,3 +309,44 @@ def test_convert_and_gate_say_when_they_assume_the_mapping(cli):
     for command in (["convert", "model.onnx", "-o", "out.onnx", "--force"], ["gate", "out.onnx"]):
         assert "mapping learn" in " ".join(cli(*command, "--faultmap", "chip.npz").out.split())
         assert "mapping learn" not in " ".join(cli(*command, "--faultmap", "chip.npz", "--mapping", "tpu").out.split())
+
+
+def test_an_image_with_new_weights_but_old_scales_fails(compiler, tmp_path):
+    def scales(model):
+        return b"".join(each.raw_data for each in model.graph.initializer if each.data_type == onnx.TensorProto.FLOAT)
+
+    image_of, chip = compiler(flat, head=scales), chip_for()
+    mapping = learn_mapping(cnn(), COMMAND, tmp_path / "npu.toml", weights_only=True).mapping
+    model = convert(cnn(), chip, mapping=mapping).model
+    for head, problem in ((scales(model.proto), ""), (scales(cnn()), "the image lacks")):
+        (tmp_path / "image").write_bytes(head + image_of(model.proto)[len(head) :])
+        assert gate(model, chip, mapping=mapping, image=tmp_path / "image").problems[:15] == problem
+
+
+def test_onnxruntime_gets_the_same_outputs_from_its_own_format_with_the_stuck_bits_forced(monkeypatch, tmp_path):
+    def to_ort(model, image):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.optimized_model_filepath = str(image)
+        options.add_session_config_entry("session.save_model_format", "ORT")
+        onnxruntime.InferenceSession(str(model), options)
+
+    def outputs(content):
+        session = onnxruntime.InferenceSession(content)
+        return session.run(None, {session.get_inputs()[0].name: np.random.default_rng(0).random((4, 1, 8, 8), "f4")})[0]
+
+    monkeypatch.setattr(Compiler, "_run", lambda self, arguments, log: to_ort(*arguments[1:]))
+    mapping = learn_mapping(MODEL, COMMAND, tmp_path / "npu.toml", weights_only=True).mapping
+    to_ort(MODEL, tmp_path / "original.ort")
+    original = (tmp_path / "original.ort").read_bytes()
+    faulty, in_memory = generate_faultmap(0.1, 0, rows=1024), np.zeros(1024 * 256, "u1")
+    for tensor in tensors_of(onnx.load(MODEL)):
+        start = original.index(tensor.tobytes())
+        in_memory[start : start + tensor.size] = 255
+    chip = FaultMap(*(mask & in_memory.reshape(1024, 256) for mask in (faulty.stuck0, faulty.stuck1)))
+    convert(MODEL, chip, tmp_path / "fixed.onnx", mapping=mapping)
+    to_ort(tmp_path / "fixed.onnx", tmp_path / "fixed.ort")
+    fixed = (tmp_path / "fixed.ort").read_bytes()
+    assert np.array_equal(outputs(on_chip(fixed, chip)), outputs(fixed))
+    assert not np.allclose(outputs(on_chip(original, chip)), outputs(original), atol=1)
+    assert gate(tmp_path / "fixed.onnx", chip, mapping=mapping, image=tmp_path / "fixed.ort").passed

@@ -23,7 +23,18 @@ from faqonnx.chip.mapping.tables import TablePlacement
 
 FORMAT_VERSION = 2  # only adds keys to version 1
 # The keys that are not a Layout's.
-_SELECTORS = {"version", "structure", "section", "tables", "weights_only", "derived_bytes", "layers", "match", "kind"}
+_SELECTORS = {
+    "version",
+    "structure",
+    "section",
+    "tables",
+    "weights_only",
+    "derived_bytes",
+    "constants",
+    "layers",
+    "match",
+    "kind",
+}
 _BESIDE_ADDRESSES = {"addresses", "code", "bits", "symmetric", "protected"}
 PRESETS = Path(__file__).with_name("presets")
 

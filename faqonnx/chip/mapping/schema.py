@@ -16,6 +16,7 @@ _Rule = create_model("Rule", __config__=_CLOSED, match=(str, "*"), kind=(Kind, "
 _OF_THE_IMAGE: dict[str, Any] = dict.fromkeys(("structure", "section", "tables"), (str, "")) | {
     "weights_only": (bool, False),
     "derived_bytes": (int, 0),
+    "constants": (list[str], []),
 }
 _File = create_model(
     "Mapping", __config__=_CLOSED, version=(int, 1), layers=(list[dict[str, Any]], []), **_OF_THE_IMAGE, **_LAYOUT

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def describe_learning(result: "Learning") -> Document:
-    derived = f"{result.derived_bytes:,} other bytes vary between compilations, such as sums of weights"
+    derived = f"{result.derived_bytes:,} other bytes vary between compilations, such as sums of weights or time stamps"
     regular, floats = result.layers - result.irregular_layers, listing(result.stored_as_floats)
     absent = listing(result.absent_layers)
     in_memory = "only the weights" if result.mapping.weights_only else "the whole image"
