@@ -313,7 +313,8 @@ def test_convert_and_gate_say_when_they_assume_the_mapping(cli):
 
 def test_an_image_with_new_weights_but_old_scales_fails(compiler, tmp_path):
     def scales(model):
-        return b"".join(each.raw_data for each in model.graph.initializer if each.data_type == onnx.TensorProto.FLOAT)
+        arrays = map(onnx.numpy_helper.to_array, model.graph.initializer)
+        return b"".join(each.tobytes() for each in arrays if each.dtype == np.float32)
 
     image_of, chip = compiler(flat, head=scales), chip_for()
     mapping = learn_mapping(cnn(), COMMAND, tmp_path / "npu.toml", weights_only=True).mapping
