@@ -1,6 +1,7 @@
 """Spreading small numpy jobs over the cores."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -29,7 +30,7 @@ def in_threads(function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[R
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Limit BLAS to one thread. Its idle threads spin for a while, and would take cores from ours and onnxruntime's."""
-    with _blas().limit(limits=1):
+    with _blas("scipy.linalg" in sys.modules).limit(limits=1):
         yield
 
 
@@ -40,5 +41,6 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 @cache
-def _blas() -> ThreadpoolController:
+def _blas(has_scipy: bool) -> ThreadpoolController:
+    """scipy brings a BLAS of its own, so the libraries are looked for again once it is loaded."""
     return ThreadpoolController().select(user_api="blas")

@@ -3,14 +3,26 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from faqonnx.base.weight import Array
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.conversion.options import Method
 from faqonnx.conversion.original import Original
+from faqonnx.graph.channels.renumber import pick
+from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer
-from faqonnx.graph.weights.network import Network, find_network
-from faqonnx.graph.weights.rewrite import by_tensor, write_codes
+from faqonnx.graph.weights.network import Network
+
+
+class Order(NamedTuple):
+    """For each of a layer's filters, inputs and input channels, its place in the original."""
+
+    filters: Array
+    inputs: Array
+    channels: Array
 
 
 @dataclass
@@ -21,11 +33,13 @@ class Draft:
     network: Network  # starts as a copy of the original's
     cells: dict[str, Cells]  # of each layer that lies in the faulty memory
     method: Method
+    addressed: set[str] = field(default_factory=set)  # the layers whose mapping gives each weight's address
 
     # Protobuf keeps every version of a tensor in memory, so each is best written just once. `change_codes` therefore
     # leaves a layer's stored codes as they are, and puts here how they are to be changed.
     pending: dict[str, Callable[[Array], Array]] = field(default_factory=dict)
-    input_orders: dict[str, Array] = field(default_factory=dict)  # for each input channel, its place in the original
+    orders: dict[str, Order] = field(default_factory=dict)
+    fixed_scales: set[str] = field(default_factory=set)  # layers whose blocks must keep their scales
     channels_moved: int = 0
 
     notes: list[str] = field(default_factory=list)
@@ -40,10 +54,21 @@ class Draft:
         earlier = self.pending.get(layer.name)
         self.pending[layer.name] = change if earlier is None else lambda codes: change(earlier(codes))
 
-    def write_pending(self) -> None:
-        """Store all changed codes now, for a method that runs the model as it goes."""
-        if not self.pending:
-            return
-        for layers in by_tensor(layer for layer in self.network.layers if layer.name in self.pending):
-            write_codes({layer: self.codes(layer) for layer in layers})
-        self.network, self.pending = find_network(self.network.model), {}
+    def reorder(self, layer: Layer, order: Order) -> None:
+        """Record that a transform has put the layer's filters and inputs in this order, after any earlier one."""
+        earlier = self.orders.get(layer.name)
+        self.orders[layer.name] = (
+            Order(*(old[new] for old, new in zip(earlier, order, strict=True))) if earlier else order
+        )
+
+    def floats(self, layer: Layer) -> Array | None:
+        """The float weights that the layer was quantized from, in its present order, if they are at hand."""
+        source, order = self.original.floats, self.orders.get(layer.name)
+        weights = source.weights(layer) if source else None
+        return pick(weights, order.filters, order.inputs) if order and weights is not None else weights
+
+    def real(self, layer: Layer, codes: Array, grid: Blocks | None) -> Array:
+        """The real weights that the layer should have: the floats, or else what its codes stand for."""
+        if (floats := self.floats(layer)) is not None:
+            return floats
+        return grid.rows(grid.real(codes)) if grid else np.asarray((codes - layer.zero_points()) * layer.scales())

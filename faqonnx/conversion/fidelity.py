@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
 from faqonnx.conversion.result import Likeness
+from faqonnx.conversion.statistics.made_up import made_up
 from faqonnx.data.dataset import Batch
-from faqonnx.data.probes import probes
 from faqonnx.data.signature import Signature
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
@@ -20,7 +20,7 @@ from faqonnx.runtime.exact import Change
 from faqonnx.runtime.outputs import RealValues
 from faqonnx.runtime.stretches import run_model
 
-_MAX_LOGITS = 1 << 26  # of a decoder, in all samples that are compared
+_MAX_LOGITS = 1 << 25  # of a decoder, in all samples that are compared
 
 
 def most_compared(signature: Signature, batch: Batch) -> int | None:
@@ -47,7 +47,7 @@ class Baseline:
         """Run other probes than those that the prior is measured on. None if the model does not run on them."""
         with suppress(InputError):
             batches = []
-            for inputs in probes(network, seed=1):
+            for inputs in made_up(network, seed=1):
                 lengths = {len(array) if array.ndim else 1 for array in inputs.values()}
                 batches.append(Batch(inputs, None, lengths.pop() if len(lengths) == 1 else 1))
             if batches and (most := most_compared(Signature.of(network.model), batches[0])):

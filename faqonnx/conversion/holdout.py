@@ -13,11 +13,10 @@ from faqonnx.data.fingerprints import fingerprints
 from faqonnx.data.set_aside import SamplePool
 from faqonnx.data.signature import Signature
 from faqonnx.graph.model import Model
-from faqonnx.runtime.session import Session
 
 MAX_SAMPLES = 1024
 MAX_VALUES = 40_000_000  # in all samples together: 265 pictures of 224 x 224
-_MAX_TOKENS = 8192  # of text; every layer's input is held for each token
+_MAX_TOKENS = 12288  # of text; every layer's input is held for each token
 _HELD_BACK = 8  # one sample in so many
 
 
@@ -55,12 +54,12 @@ class Holdout:
         prints = list(pool.fingerprints)
         count = min(pool.count // _HELD_BACK, most_compared(signature, pool.samples[0]) or pool.count)
         held = pool.set_aside(max(count, 1)).into_batches(shuffle=True)
-        fitting, session = pool.into_batches(), Session.exact(original)
+        fitting = pool.into_batches()
         return cls(
             dataset=dataset,
             fitting=fitting,
             held=held,
-            expected=[session.run_without_caches(batch.inputs) for batch in held],
+            expected=Baseline.of(original, held).outputs,
             signature=signature,
             fingerprints=prints,
         )

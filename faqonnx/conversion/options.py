@@ -20,6 +20,7 @@ class ConversionOptions(Options):
     keep: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "keep", tuple(self.kept))  # so that equal options are equal however they were written
         if unknown := set(self.kept) - set(KEEPABLE):
             raise InputError(f"--keep {unknown.pop()} is unknown. Give {' or '.join(KEEPABLE)}, or both with a comma.")
 

@@ -1,21 +1,39 @@
 """The model before conversion, and all that is learned from it without knowing the chip."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
+
+from onnx import NodeProto
 
 from faqonnx.base.errors import InputError
+from faqonnx.base.weight import Array
 from faqonnx.chip.chip import Chip
 from faqonnx.conversion.options import ConversionOptions, Method
+from faqonnx.data.tokens import TokenInputs
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
+from faqonnx.graph.scope import Scope
+from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import find_network
 
 if TYPE_CHECKING:  # imported where they are used, so that `nearest` starts without scipy and onnxruntime
     from faqonnx.conversion.fidelity import Baseline
     from faqonnx.conversion.holdout import Holdout
     from faqonnx.conversion.statistics.prior import Prior
+
+
+class Floats(Protocol):
+    """The float weights that a model was quantized from."""
+
+    @property
+    def model(self) -> Model:
+        """A model that computes with them, whose activations have the quantized model's names."""
+
+    def weights(self, layer: Layer) -> Array | None:
+        """Return one layer's as [filters, inputs], if it has any."""
 
 
 class Original:
@@ -32,6 +50,40 @@ class Original:
         self.network, self.options, self.holdout = find_network(model), options, holdout
         self.judging = replace(judging, metric=None)  # the user's figures do not say which way is better
         self.network.require_weights()
+        self.floats: Floats | None = None  # if they are given, the conversion aims at them
+
+    @property
+    def teacher(self) -> Model:
+        """The model whose outputs a conversion tries to keep."""
+        return self.floats.model if self.floats else self.network.model
+
+    @cached_property
+    def is_transformer(self) -> bool:
+        """Whether most of the weights are in matrix products that see many positions of each sample."""
+        scope, layers = self.network.scope, [each for each in self.network.layers if each.weight.kind != "embedding"]
+        in_products = sum(layer.weight.size for layer in layers if layer.weight.kind == "matmul")
+        if 2 * in_products <= sum(layer.weight.size for layer in layers):
+            return False
+        return TokenInputs.find(scope) is not None or any(_is_attention(scope, node) for node in scope.nodes)
+
+    def is_fitted(self, method: Method) -> bool:
+        """Whether the method fits the layers in turn, on `samples`."""
+        return method == "calibrated" or (method == "balanced" and self.is_transformer and self._probed.runs)
+
+    def samples(self, method: Method) -> list[dict[str, Array]]:
+        """The batches to fit on: the user's for `calibrated`, and otherwise made-up ones."""
+        if method != "calibrated":
+            return self._made_up
+        assert self.holdout
+        return [batch.inputs for batch in self.holdout.fitting]
+
+    @property
+    def has_ample_data(self) -> bool:
+        """Whether there is so much text that fitting on made-up text in its place cannot do better."""
+        from faqonnx.conversion.statistics.made_up import POSITIONS
+
+        tokens = self.holdout.signature.tokens if self.holdout and self.is_transformer else None
+        return bool(tokens and 2 * sum(each[tokens.ids].size for each in self.samples("calibrated")) >= POSITIONS)
 
     @cached_property
     def digest(self) -> str:
@@ -64,15 +116,32 @@ class Original:
         )
 
     @cached_property
+    def _made_up(self) -> list[dict[str, Array]]:
+        from faqonnx.conversion.statistics.made_up import made_up
+
+        return made_up(self.network, for_fitting=self.is_transformer)
+
+    @cached_property
     def _probed(self) -> "Prior":
         from faqonnx.conversion.statistics.prior import Prior
 
-        return Prior.probed(self.network)
+        with suppress(InputError):  # the model does not run here, or not on made-up inputs
+            if batches := self._made_up:
+                return Prior.measure(self.network, batches[:1] if self.is_transformer else batches, synthetic=True)
+        return Prior(self.network, {}, runs=False)
 
     @cached_property
     def _observed(self) -> "Prior":
         from faqonnx.conversion.statistics.prior import Prior
 
         assert self.holdout
-        some = self.holdout.fitting[:: max(len(self.holdout.fitting) // 8, 1)]
+        some = self.holdout.fitting[:: max(len(self.holdout.fitting) // 8, 1)][: 2 if self.is_transformer else None]
         return Prior.measure(self.network, [batch.inputs for batch in some], synthetic=False)
+
+
+def _is_attention(scope: Scope, node: NodeProto) -> bool:
+    """Whether the node is a fused attention, or multiplies two activations."""
+    is_product = node.op_type in ("MatMul", "QLinearMatMul", "Einsum") and not any(
+        map(scope.is_constant, node.input[:4:3] if node.op_type == "QLinearMatMul" else node.input)
+    )
+    return is_product or node.op_type.endswith("Attention")

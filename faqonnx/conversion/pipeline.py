@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from faqonnx.base.errors import InputError, listing
+from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
@@ -19,7 +19,7 @@ from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.conversion.draft import Draft
-from faqonnx.conversion.methods.method import Chooser
+from faqonnx.conversion.methods.method import Choice, Chooser
 from faqonnx.conversion.options import ConversionOptions, Method, choose_method
 from faqonnx.conversion.original import Original
 from faqonnx.conversion.result import Conversion, Damage, Fidelity, LayerConversion, Likeness
@@ -73,9 +73,8 @@ def convert(
         inputs += original.holdout.dataset.files
     if output is not None:
         original.network.model.check_output(output, force=force, inputs=inputs)
-    path, notes = None if output is None else Path(output), chip.mapping.notes
-    if floats := list(chip.mapping.float_spans(original.network.weights, chip.protect)):
-        notes.append(f"The compiler stores {listing(floats)} as floats, which no conversion keeps from stuck bits.")
+    path = None if output is None else Path(output)
+    notes = chip.mapping.notes + chip.float_notes(original.network.weights)
     model_name, data_name = original.network.model.name, original.holdout.dataset.name if original.holdout else ""
     result = convert_for(original, chip, method, path, in_place=True, fidelity=fidelity, progress=progress)
     return replace(result, model_name=model_name, data_name=data_name, notes=[*notes, *result.notes])
@@ -97,7 +96,9 @@ def convert_for(
     if method == "calibrated":
         result = _better_with_or_without_data(job, output)
     else:
-        result = _rewrite(job, method, original.network if in_place else job.copy(), output)
+        result = _rewrite(
+            job, method, original.network if in_place and not original.is_fitted(method) else job.copy(), output
+        )
     if before is None:
         return result
     after = result.held_back or job.likeness(result.model, on_chip=False)  # every weight reads back now
@@ -110,9 +111,9 @@ def convert_for(
 def _rewrite(job: "_Job", method: Method, network: Network, output: Path | None) -> Conversion:
     """Take a copy of the original through the four stages."""
     job.progress("Studying the model", 0, None)
-    draft, source_sha256 = Draft(job.original, network, job.cells, method), job.original.digest
+    draft, source_sha256 = Draft(job.original, network, job.cells, method, job.addressed), job.original.digest
     # On a chip without faults there is nothing to gain, and `nearest` changes nothing.
-    effective = method if any(cells.faulty for cells in job.cells.values()) else "nearest"
+    effective = method if any(cells.faulty for cells in job.cells.values()) or job.original.floats else "nearest"
     reports = {weight.name: LayerConversion(weight.name, "protected", weight.size) for weight in network.weights}
 
     with network.model.saved_to(output) if output else nullcontext():
@@ -124,18 +125,16 @@ def _rewrite(job: "_Job", method: Method, network: Network, output: Path | None)
                 transform(draft)
 
         # 2. Measure what the method needs to know of each layer's input.
-        chooser = _chooser(effective)(draft)
+        chooser = _chooser("calibrated" if job.original.is_fitted(effective) else effective)(draft)
 
-        # 3. Choose each layer's codes.
-        def choose(layer: Layer) -> Array | None:
-            codes = draft.codes(layer)
-            choice = chooser.choose(layer, codes, job.cells[layer.name])
+        # 3. Choose each layer's codes and write them, layer by layer.
+        def report(layer: Layer, codes: Array, choice: Choice) -> None:
             note = "; ".join(filter(None, [choice.note, *draft.layer_notes[layer.name]]))
-            reports[layer.name] = job.damages[layer.name].report(layer.name, codes, choice.codes, choice.method, note)
-            return choice.codes if reports[layer.name].changed or layer.name in draft.pending else None
+            reports[layer.name] = job.damages[layer.name].report(layer, codes, choice, note)
 
-        # 4. Write them, layer by layer, and then the record of what was done.
-        write_layers(draft, chooser, choose, partial(job.progress, f"Converting ({method})"))
+        write_layers(draft, chooser, report, partial(job.progress, f"Converting ({method})"))
+
+        # 4. Write the record of what was done.
         provenance = _provenance(draft, job.chip, source_sha256).write(network.model)
 
     return Conversion(
@@ -175,9 +174,12 @@ def _better_with_or_without_data(job: "_Job", output: Path | None) -> Conversion
     """Calibration can fit its samples too closely, so the held-back ones choose between it and `balanced`."""
     holdout, baseline = job.original.holdout, job.original.baseline
     assert holdout and baseline
-    calibrated, data_free = _rewrite(job, "calibrated", job.copy(), None), _rewrite(job, "balanced", job.copy(), None)
-    with_data, without_data = (baseline.compare(each.model, job.original.judging) for each in (calibrated, data_free))
-    result, likeness = (calibrated, with_data) if with_data.score >= without_data.score else (data_free, without_data)
+    result = _rewrite(job, "calibrated", job.copy(), None)
+    likeness, without_data = baseline.compare(result.model, job.original.judging), None
+    if not job.original.has_ample_data:
+        data_free = _rewrite(job, "balanced", job.copy(), None)
+        without_data = baseline.compare(data_free.model, job.original.judging)
+        result, likeness = (result, likeness) if likeness.score >= without_data.score else (data_free, without_data)
     with result.model.saved_to(output) if output else nullcontext():
         provenance = result.provenance.fitted_on(holdout.fingerprints).write(result.model)
     return replace(
@@ -199,6 +201,7 @@ class _Job:
     chip: Chip
     cells: dict[str, Cells]
     damages: dict[str, Damage]
+    addressed: set[str]  # the layers whose mapping gives each weight's address
     progress: Progress
 
     @classmethod
@@ -211,7 +214,8 @@ class _Job:
 
         # External data takes as long to hash as to measure, so the two run side by side.
         _, *damages = in_threads(measure, [None, *placed])
-        return cls(original, chip, cells, dict(zip(placed, damages, strict=True)), progress)
+        addressed = {name for name, placement in placed.items() if placement.extent is None}
+        return cls(original, chip, cells, dict(zip(placed, damages, strict=True)), addressed, progress)
 
     def copy(self) -> Network:
         return find_network(Model.load(self.original.network.model))

@@ -12,8 +12,10 @@ from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.placement import Placement
+from faqonnx.conversion.methods.method import Choice
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
+from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer
 
 
@@ -49,16 +51,18 @@ class Damage:
         norm = distance(codes, layer.zero_points()) or codes.size**0.5
         return cls(cells.faulty, norm, distance(codes, cells.read_back(codes)) / norm)
 
-    def report(self, name: str, before: Array, after: Array, method: str, note: str) -> LayerConversion:
-        """Describe the conversion that took the layer from these codes to those."""
+    def report(self, layer: Layer, before: Array, choice: Choice, note: str) -> LayerConversion:
+        """Describe the conversion that took the layer from these codes to the chosen ones. They are not yet written."""
+        after, old = choice.codes, choice.blocks and Blocks.of(layer)
+        error = _block_distance(before, old, after, choice.blocks) if old and choice.blocks else distance(before, after)
         return LayerConversion(
-            name=name,
-            method=method,
+            name=layer.name,
+            method=choice.method,
             weights=before.size,
             faulty=self.faulty,
             changed=int(np.count_nonzero(before != after)),
             error_before=self.error,
-            error_after=distance(before, after) / self.norm,
+            error_after=error / self.norm,
             note=note,
         )
 
@@ -162,3 +166,11 @@ def distance(codes: Array, others: Array) -> float:
         difference -= others[block]
         total += float(np.vecdot(difference, difference).sum(dtype=np.float64))
     return math.sqrt(total)
+
+
+def _block_distance(before: Array, old: Blocks, after: Array, new: Blocks) -> float:
+    """The distance between a layer's real weights under old and new scales, in steps of the old ones."""
+    steps = np.where(old.scales, old.scales, np.inf)
+    old, new = (each.with_values(each.scales / steps, each.zero_points) for each in (old, new))
+    parts = blocks(len(steps), len(old.block_of), 1 << 18)
+    return math.sqrt(sum(distance(old.real(before, rows), new.real(after, rows)) ** 2 for rows in parts))

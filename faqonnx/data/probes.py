@@ -18,14 +18,19 @@ from faqonnx.graph.weights.network import Network
 _ELEMENTS = 1 << 20  # in all probes together: six pictures of 224 x 224
 _MAX_SAMPLES = 64
 _TOKENS = 2048
+_VALUES_PER_POSITION = 768  # a patch of a picture
+_SPARE_TOKENS = 4096  # the first ids, among which they are looked for
 _DECODER_BATCH = 8  # few enough that a caller can take only some of the batches, for their logits are large
 _OPEN_SIDE, _OPEN_LENGTH = 128, 32  # for pictures and sequences whose size the model leaves open
 _WAVEFORM_LENGTH = 4096  # a speech model's first layers need a few hundred samples for one frame
 _USUAL_RANGE = (-2.5, 2.5)  # of standardised data
 
 
-def probes(network: Network, seed: int = 0) -> list[dict[str, Array]]:
-    """Batches of inputs for the model, or none if it takes what cannot be made up."""
+def probes(network: Network, seed: int = 0, positions: int = 0) -> list[dict[str, Array]]:
+    """Batches of inputs for the model, or none if it takes what cannot be made up.
+
+    There are a few, or enough for about so many `positions` of a transformer.
+    """
     signature, random = Signature.of(network.model), np.random.default_rng(seed)
     declared = {value.name: value for value in network.scope.graph.input}
     tokens = signature.tokens
@@ -36,9 +41,10 @@ def probes(network: Network, seed: int = 0) -> list[dict[str, Array]]:
     has_tokens = any(table_rows(network.scope, name) for name in shapes)
     if not shapes or elements > 64 * _ELEMENTS or any(input.dtype.kind not in "fiub" for input in signature.inputs):
         return []
-    runs = min(max((len(shapes) * _TOKENS if has_tokens else _ELEMENTS) // max(elements, 1), 2), _MAX_SAMPLES)
+    wanted = len(shapes) * (positions or _TOKENS) if has_tokens else positions * _VALUES_PER_POSITION or _ELEMENTS
+    runs = min(max(wanted // max(elements, 1), 2), _MAX_SAMPLES * (4 if positions else 1))
     together = 1 if signature.fixed_batch else max(min(runs, _ELEMENTS // 8 // max(elements, 1)), 1)
-    if tokens and tokens.scores_tokens:
+    if tokens and (tokens.scores_tokens or positions):
         together = min(together, _DECODER_BATCH)
     batches = [
         {
@@ -49,7 +55,47 @@ def probes(network: Network, seed: int = 0) -> list[dict[str, Array]]:
         }
         for _ in range(runs // together)
     ]
+    if tokens and tokens.vocabulary and positions:
+        words = _trained_tokens(network, tokens.vocabulary)
+        for ids in (batch[tokens.ids] for batch in batches):
+            ids[:] = words[by_zipf(len(words), ids.shape, random, flat=10)]
+            ids[:, [0, -1]] = _frames(words, len(ids), random)
     return list(map(tokens.completed, batches)) if tokens else batches
+
+
+def by_zipf(words: int, shape: tuple[int, ...], random: np.random.Generator, *, flat: int) -> Array:
+    """Draw ranks below `words` as often as text has its words. The first `flat` or so are about equally likely."""
+    return np.asarray(flat * (1 + words / flat) ** random.random(shape) - flat, np.int64).clip(0, words - 1)
+
+
+def _trained_tokens(network: Network, words: int) -> Array:
+    """Return the ids in their order, which is about that of their frequency, less the spare ones that BERT starts with.
+
+    A spare token was never trained, so its embedding is much like its neighbour's.
+    """
+    tables = (layer for layer in network.layers if layer.weight.kind == "embedding" and layer.weight.inputs == words)
+    floats = (tensor for tensor in network.scope.tensors.values() if len(tensor.dims) == 2 and tensor.dims[0] == words)
+    if layer := next(tables, None):
+        start = layer.codes()[:, :_SPARE_TOKENS].T
+    elif (tensor := next(floats, None)) is not None:
+        start = network.model.read(tensor)[:_SPARE_TOKENS]
+    else:
+        return np.arange(words)
+    steps = np.linalg.norm(np.diff(start.astype(np.float32), axis=0), axis=1)
+    to_neighbour = np.minimum(np.r_[steps, np.inf], np.r_[np.inf, steps])
+    return np.delete(
+        np.arange(words), np.flatnonzero(to_neighbour < np.quantile(to_neighbour, 0.75, method="lower") / 2)
+    )
+
+
+def _frames(words: Array, count: int, random: np.random.Generator) -> Array:
+    """Return ids for an encoder's first and last position. They draw much of its attention, so they should be the real ones.
+
+    A vocabulary that starts with a hundred spare tokens has them at 101 and 102. Others have them among their first four.
+    """
+    if len(words) > 100 and words[10] > 100:
+        return np.tile([101, 102], (count, 1))
+    return random.integers([0, 1], [3, 4], (count, 2)).clip(0, int(words[-1]))
 
 
 def _is_waveform(input: Input) -> bool:

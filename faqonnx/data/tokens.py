@@ -17,14 +17,14 @@ from faqonnx.base.weight import Array
 from faqonnx.data.lookups import vocabulary_size
 from faqonnx.graph.scope import Scope, attribute
 
-Role = Literal["mask", "positions", "zeros", "cache"]
+Role = Literal["mask", "positions", "zeros", "cache", "has past"]
 
 # Each kind of input: the pattern of its names, its ranks and its kinds of number.
 _COMPANIONS: list[tuple[Role, str, tuple[int, ...], str]] = [
     ("mask", r"(attention|attn|input)_masks?|mask", (2,), "iubf"),
     ("positions", r"(position|pos)_ids|positions|cache_position|input_pos", (1, 2), "iu"),
     ("zeros", r"token_type_ids|segment_ids|type_ids", (2,), "iu"),
-    ("zeros", r"use_cache_branch", (0, 1), "b"),
+    ("has past", r"use_cache_branch", (0, 1), "b"),
     ("zeros", r"(num_)?logits_to_keep", (0, 1), "iu"),  # to transformers, 0 means all
 ]
 _CACHE = re.compile(r"past|present|cache|(^|[._])kv([._\d]|$)", re.IGNORECASE)
@@ -133,7 +133,8 @@ class TokenInputs:
                 return np.arange(past, past + tokens, dtype=each.dtype)
             if each.role == "positions":  # padding takes no position
                 return np.asarray(np.maximum((mask != 0).cumsum(1) - 1, 0)[:, -tokens:], each.dtype, order="C")
-            return np.zeros([sizes[size] if isinstance(size, str) else size for size in each.shape], each.dtype)
+            shape = [sizes[size] if isinstance(size, str) else size for size in each.shape]
+            return np.full(shape, each.role == "has past" and past > 0, each.dtype)
 
         return dict(given) | {name: made(each) for name, each in self.companions.items() if name not in given}
 

@@ -107,6 +107,20 @@ class ExternalData:
             file.truncate(max(end, offset + length))
         Extent(location=output, offset=offset, length=length).assign_to(tensor)
 
+    def relocate(self, tensors: list[TensorProto]) -> Path:
+        """Make the tensors name their files from one folder, for a runtime to read them there. Return that folder."""
+        paths = {location: path.resolve() for location, path in self.files.items()}
+        used = [paths[Extent.of(tensor).location] for tensor in tensors]
+        if len({path.anchor for path in used}) > 1:  # on Windows, no folder holds files of two drives
+            self.gather(tensors, self.write_to(temporary_file(self)))
+            return self.relocate(tensors)
+        folder = Path(os.path.commonpath([path.parent for path in used or paths.values()]))
+        for tensor, path in zip(tensors, used, strict=True):
+            location = path.relative_to(folder).as_posix()
+            self.files[location] = path
+            Extent.of(tensor)._replace(location=location).assign_to(tensor)
+        return folder
+
     def gather(self, tensors: list[TensorProto], location: str) -> None:
         """Copy into the output file those tensors that are not there yet, and make all refer to it by this location."""
         for tensor in tensors:

@@ -1,7 +1,7 @@
 """Running a model one stretch at a time, so that each layer's input can be seen, and the layer changed, before it runs."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,6 +28,17 @@ class Activation:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
+
+    def reordered(self, channels: Array) -> "Activation":
+        """Return it with its channels in this order. A tensor of another width is only broadcast against them."""
+        moves = len(channels) == self.shape[-1] and (channels != np.arange(len(channels))).any()
+        return replace(self, codes=self.codes.take(channels, -1)) if moves else self
+
+    def rows(self) -> Array:
+        """Return the real values as [positions, channels], which must not be changed."""
+        codes = self.codes.reshape(-1, self.shape[-1])
+        is_plain = codes.dtype == np.float32 and -1e9 < codes.min(initial=0) <= codes.max(initial=0) < 1e9
+        return codes if is_plain else self.take(()).reshape(codes.shape)
 
     def take(self, index: tuple[Array, ...]) -> Array:
         """Return the real values at these positions."""

@@ -1,9 +1,7 @@
 """Running a model under onnxruntime."""
 
-import tempfile
 from collections.abc import Mapping
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +32,8 @@ _DISABLED_OPTIMIZERS = [
 class Session:
     """A model as it is, ready to run. `Session.exact` is the way to get results that hold on every host."""
 
-    def __init__(self, model: Model, *, provider: str = CPU, threads: int = 0) -> None:
+    def __init__(self, model: Model, *, provider: str = CPU, threads: int = 0, lean: bool = False) -> None:
+        """External data is read where it lies. A `lean` session keeps no faster copy of it either."""
         self.name = model.name
         self._source: Model | None = None
         self._real_values = RealValues(model)
@@ -50,13 +49,13 @@ class Session:
         if provider != CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         model = without_wrong_fusions(model)
-        source: bytes | Path
         if model.has_external_data:
-            self._folder = tempfile.TemporaryDirectory(prefix="faqonnx-", ignore_cleanup_errors=True)
-            source = Path(self._folder.name, "model.onnx")
-            Model.load(model).save(source)
-        else:
-            source = model.proto.SerializeToString()
+            model = self._keeps_files = Model.load(model)
+            folder = model.external_data.relocate(list(model.external_tensors()))
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        if lean:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        source = model.proto.SerializeToString()
         with blame(f"onnxruntime cannot load {model.name}", "Check that the model runs there.", Exception):
             self._session = onnxruntime.InferenceSession(
                 source, options, [provider], disabled_optimizers=_DISABLED_OPTIMIZERS, enable_fallback=False
@@ -65,7 +64,7 @@ class Session:
             raise InputError(f"The provider {provider} is installed but did not start. Check its device and libraries.")
 
     @classmethod
-    def exact(cls, model: Model, change: Change | None = None, *, provider: str = CPU) -> "Session":
+    def exact(cls, model: Model, change: Change | None = None, *, provider: str = CPU, lean: bool = False) -> "Session":
         """Make a session that gives the same results on every host. `change` may give layers other codes."""
         if find_provider(provider) == CPU or not host_saturates():
             copy = exact_copy(model, change, unsigned=host_saturates())
@@ -74,7 +73,7 @@ class Session:
             scope = Scope(copy)
             name_nodes(scope, scope.nodes)
             copy = exact_copy(copy, signed=cls(copy, provider=provider)._nodes_off_the_cpu())
-        session = cls(copy, provider=provider)
+        session = cls(copy, provider=provider, lean=lean)
         session._source = None if change else model
         return session
 

@@ -54,7 +54,7 @@ def test_a_model_that_does_not_run_on_probes_is_not_reordered_and_says_so():
     rows = graph.Reshape(graph.input("n", "length"), [-1, 37])
     hidden = graph.Relu(graph.MatMul(graph.Relu(graph.MatMul(rows, graph.dequantized(37, 8))), graph.dequantized(8, 8)))
     result = convert(graph.model(graph.MatMul(hidden, graph.dequantized(8, 4))), CHIP)
-    assert (result.fidelity, result.channels_moved, len(result.notes)) == (None, 0, 2)
+    assert (result.fidelity, result.channels_moved, len(result.notes)) == (None, 0, 3)
     assert "does not run" in result.layers[1].note
 
 

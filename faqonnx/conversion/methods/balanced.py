@@ -6,12 +6,15 @@ from faqonnx.base.threads import one_blas_thread
 from faqonnx.base.weight import Array
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.conversion.draft import Draft
+from faqonnx.conversion.methods.hessian import DenseHessian, FactoredHessian
 from faqonnx.conversion.methods.method import Choice, Chooser
 from faqonnx.conversion.methods.solver import Solver
+from faqonnx.graph.weights.blocks import Blocks, has_free_scales
 from faqonnx.graph.weights.layer import Layer
 
 _PENALTIES = np.geomspace(0.2, 4, 8)
 _MAX_TAPS = 1024  # the taps' correlation is a dense matrix
+_MOST_WHOLE_INPUTS = 1 << 14  # whose whole H takes a gigabyte
 
 
 class Balanced(Chooser):
@@ -20,20 +23,56 @@ class Balanced(Chooser):
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
         self.prior = draft.original.prior(draft.method)
+        self.in_order = self.in_order or any(layer.storage.quant_params.block for layer in draft.network.layers)
 
     @one_blas_thread()
     def choose(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
-        if reason := self.why_not_solvable(layer):
-            return Choice(cells.nearest(codes), "nearest", reason)
-        moments = self.prior.moments(layer)
-        if (order := self.draft.input_orders.get(layer.name)) is not None:
-            moments = moments.take(order)
-        solver = Solver(cells, moments.hessian(layer.weight), _PENALTIES)
-        note = ""
-        if layer.name not in self.prior.measured:
+        reason, note = self.why_not_solvable(layer), ""
+        if not reason and layer.name not in self.prior.measured:
             cause = "its input cannot be seen" if self.prior.runs else "the model does not run on made-up inputs"
             note = f"{cause}, and a flat prior is used"
-        return Choice(solver.solve(codes, layer.scales(), layer.zero_points())[0], "balanced", note)
+        if grid := self.blocks(layer, cells):
+            hessian = None if reason or not self.takes_whole_hessian(layer, grid) else self._hessian(layer).whole()
+            if hessian is None and layer.weight.kind != "embedding":
+                note = f"its blocks' errors do not cancel, since {reason or 'they lie across filters or groups'}"
+            codes, grid = self.solve_blocks(layer, cells, grid, self.draft.real(layer, codes, grid), hessian)
+            return Choice(codes, "balanced", note, grid)
+        scales, zero_points, floats = layer.scales(), layer.zero_points(), self.draft.floats(layer)
+        targets = codes if floats is None else floats / scales + zero_points
+        if reason:
+            cells.require_usable()
+            rounded = cells.nearest(codes) if floats is None else cells.projection(slice(None))(targets.astype("f4"))
+            return Choice(rounded, "nearest", reason)
+        solver = Solver(cells, self._hessian(layer), _PENALTIES)
+        return Choice(solver.solve(targets, scales, zero_points)[0], "balanced", note)
+
+    def choose_early(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
+        return Balanced.choose(self, layer, codes, cells)
+
+    def blocks(self, layer: Layer, cells: Cells) -> Blocks | None:
+        """The layer's blocks, if it has any that the block solver can take."""
+        return None if cells.why_no_costs else Blocks.of(layer)
+
+    def takes_whole_hessian(self, layer: Layer, grid: Blocks | None) -> bool:
+        return layer.weight.groups == 1 and layer.weight.inputs <= _MOST_WHOLE_INPUTS and not (grid and grid.transposed)
+
+    @one_blas_thread()
+    def solve_blocks(
+        self, layer: Layer, cells: Cells, grid: Blocks, targets: Array, hessian: DenseHessian | None
+    ) -> tuple[Array, Blocks]:
+        """Negative scales and free zero points are used only where the layer has them already, so its runtime takes them."""
+        from faqonnx.conversion.methods.block_solver import BlockSolver, Freedom  # numba is slow to import
+
+        free = "scales" not in self.draft.original.options.kept and has_free_scales(layer)
+        free &= layer.name not in self.draft.fixed_scales
+        varies = bool(np.ptp(grid.zero_points)) and not (grid.zero_points % 1).any()
+        freedom = Freedom(scales=free, signs=free and bool(grid.scales.min() < 0), zero_points=free and varies)
+        codes, chosen = BlockSolver(cells, grid, freedom, hessian).solve(targets)
+        return codes, chosen if free else grid
+
+    def _hessian(self, layer: Layer) -> FactoredHessian:
+        moments, order = self.prior.moments(layer), self.draft.orders.get(layer.name)
+        return (moments.take(order.channels) if order else moments).hessian(layer.weight)
 
     def why_not_solvable(self, layer: Layer) -> str:
         """The reason why the layer can only be rounded, or nothing if it can be solved."""

@@ -1,11 +1,12 @@
 """What every method provides."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from faqonnx.base.weight import Array
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.conversion.draft import Draft
+from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer
 
 
@@ -15,12 +16,13 @@ class Choice(NamedTuple):
     codes: Array
     method: str
     note: str = ""
+    blocks: Blocks | None = None  # the new scales and zero points, if the layer has them in blocks
 
 
 class Chooser(ABC):
     """A method at work on one draft. Making it measures whatever the method needs to know of the layers' inputs."""
 
-    in_order: ClassVar[bool] = False  # whether each layer must be written before the next one is chosen
+    in_order = False  # whether each layer must be written before the next one is chosen
 
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
@@ -32,3 +34,7 @@ class Chooser(ABC):
     @abstractmethod
     def choose(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
         """Choose codes that the cells can hold, in place of the given ones."""
+
+    def choose_early(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
+        """Choose for a layer out of its turn, since a layer before it shares its weights."""
+        return self.choose(layer, codes, cells)

@@ -4,14 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from faqonnx.base.weight import Array
+from faqonnx.base.threads import in_threads
+from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.protocol import Cells
-from faqonnx.conversion.methods.solver import Hessian, Solver
+from faqonnx.conversion.methods.hessian import DenseHessian, FactoredHessian, Hessian
+from faqonnx.conversion.methods.solver import Solver
+from faqonnx.conversion.statistics.covariance import Covariance
 from faqonnx.conversion.statistics.moments import principal_factors, typical_power
 
 _EXACT_INPUTS, _RANK = 600, 512  # longer filters keep only so many directions of their input
 _PENALTIES = np.geomspace(0.02, 2, 12)
+_FEW_PENALTIES = np.repeat(np.geomspace(0.5, 2.0, 2), 3)  # for a whole H, each of whose inverses is costly
 _GAINS = (1.3, 1.75, 0.8, 1.15, 1.5, 2.1, 0.65)  # other scales to try, the most useful first
+_COARSE_BITS, _COARSE_GAINS = 4, np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.42, 0.35, 1.15], np.float32)
 _WEIGHTS_TRIED = 1 << 21  # over all gains: long filters average their faults out, and gain little from another scale
 
 
@@ -35,8 +40,7 @@ class Regression:
         mean_input, mean_shortfall = averaging @ inputs, averaging @ shortfall
         inputs -= mean_input
         power = np.einsum("grk,grk->gk", inputs, inputs).reshape(groups, 1, -1, taps).mean(-1).repeat(taps, -1) / rows
-        typical = typical_power(power) + 1e-4 * power.mean() + 1e-6 * np.mean(mean_input**2) + 1e-20
-        units = np.sqrt((power + typical) / 2)
+        units = _units(power, mean_input)
         inputs /= units * np.float32(np.sqrt(rows))
         factors = principal_factors(inputs, width if width <= _EXACT_INPUTS else _RANK)
         # What the factors leave out, and the pull to the original weights, both keep the correlation between taps.
@@ -44,24 +48,68 @@ class Regression:
         whole, explained = ((part.T @ part).astype(np.float64) * taps / (groups * width) for part in by_tap)
         doubt = 0.01 + 0.25 * width / rows
         kernel = whole - explained + doubt * (0.8 * whole + 0.2 * np.eye(taps))
-        hessian = Hessian(units, kernel.astype(np.float32), factors)
+        hessian = FactoredHessian(units, kernel.astype(np.float32), factors)
         gradient = (shortfall - mean_shortfall).swapaxes(1, 2) @ inputs / np.float32(np.sqrt(rows))
         repair = hessian.inverse(4 * doubt).times(gradient) / units  # a repair overfits sooner than a rounding does
         mean_output = (weights.reshape(groups, -1, width) * mean_input).sum(-1) + mean_shortfall[:, 0]
         return cls(weights + repair.reshape(weights.shape), hessian, mean_input, mean_output.ravel())
 
+    @classmethod
+    def fit_whole(cls, weights: Array, sums: Covariance, centre: bool, *, made_up: bool) -> "Regression":
+        """Do as `fit` does for a matrix product, with its whole H. Samples that are `made_up` are trusted less."""
+        squares, gradient, mean_input, mean_shortfall = sums.moments(centre)
+        units = _units(np.maximum(squares.diagonal(), 0)[None, None], mean_input)
+        scarcity = len(squares) / sums.rows
+        doubt = 0.1 + 0.5 * scarcity + 0.3 * made_up
+        squares /= units[0]
+        squares /= units[0].T
+        squares[np.diag_indices(len(squares))] += doubt
+        hessian, mean_output = DenseHessian(units, squares), weights @ mean_input + mean_shortfall
+        gradient /= units[0]
+        inverse = hessian.inverse(scarcity + made_up)  # a repair overfits sooner than a rounding does
+
+        def repair(filters: slice) -> None:
+            gradient[filters] = weights[filters] + inverse.times(gradient[filters]) / units[0]
+
+        in_threads(repair, blocks(len(weights), 1, 256))
+        return cls(gradient, hessian, mean_input[None, None], mean_output)
+
+    def shifts(self, real: Array) -> Array:
+        """Return what each filter's bias must gain if the layer gets these real weights."""
+        groups, _, width = self.mean_input.shape
+        return np.asarray(self.mean_output - (real.reshape(groups, -1, width) * self.mean_input).sum(-1).ravel())
+
     def round(
         self, scales: Array, zero_points: Array, cells: Cells, smallest_gains: Array | None
     ) -> tuple[Array, Array, Array]:
         """Codes; each filter's shift of its bias; and its gain in scale, which is 1 unless `smallest_gains` is given."""
-        groups, _, width = self.mean_input.shape
         wanted = np.clip(self.targets / np.where(np.abs(scales) > 1e-30, scales, np.inf), -1e6, 1e6)
-        solver = Solver(cells, self.hessian, _PENALTIES)
-        codes, least = solver.solve(wanted + zero_points, scales, zero_points)
-        gains = np.ones(len(codes), np.float32)
-        for gain in _GAINS[: _WEIGHTS_TRIED // wanted.size] if smallest_gains is not None else ():
-            tried, losses = solver.solve(wanted / gain + zero_points, scales, zero_points)
+        is_whole = isinstance(self.hessian, DenseHessian)
+        solver = Solver(cells, self.hessian, _FEW_PENALTIES if is_whole else _PENALTIES)
+        first = np.ones(len(wanted), np.float32)
+        if smallest_gains is not None and (cells.format.bits <= _COARSE_BITS or is_whole):
+            first = _best_plain_gains(wanted, zero_points, cells, self.hessian.units, smallest_gains)
+        codes, least = solver.solve(wanted / first[:, None] + zero_points, scales, zero_points)
+        gains, least = first.copy(), least * first**2
+        for step in _GAINS[: _WEIGHTS_TRIED // wanted.size] if smallest_gains is not None and not is_whole else ():
+            gain = first * np.float32(step if cells.format.bits > _COARSE_BITS else step**0.3)
+            tried, losses = solver.solve(wanted / gain[:, None] + zero_points, scales, zero_points)
             better = (losses * gain**2 < least) & (np.asarray(smallest_gains) <= gain)
-            codes[better], gains[better], least[better] = tried[better], gain, losses[better] * gain**2
-        real = (codes - zero_points) * scales * gains[:, None]
-        return codes, self.mean_output - (real.reshape(groups, -1, width) * self.mean_input).sum(-1).ravel(), gains
+            codes[better], gains[better], least[better] = tried[better], gain[better], (losses * gain**2)[better]
+        return codes, self.shifts((codes - zero_points) * scales * gains[:, None]), gains
+
+
+def _best_plain_gains(wanted: Array, zero_points: Array, cells: Cells, units: Array, smallest_gains: Array) -> Array:
+    """Return the gain of each filter's scale under which plain rounding errs least. Codes that are spread out meet less harm."""
+    project, errors = cells.projection(slice(None)), []
+    for gain in _COARSE_GAINS:
+        targets = (wanted / gain + zero_points).astype(np.float32)
+        loss = np.square((project(targets) - targets).reshape(len(units), -1, units.shape[2]) * units).sum(2).ravel()
+        errors.append(np.where(smallest_gains <= gain, loss * gain**2, np.inf))
+    return np.asarray(_COARSE_GAINS[np.argmin(errors, 0)])
+
+
+def _units(power: Array, mean_input: Array) -> Array:
+    """Each input's size, drawn to the typical one, since an input that is silent on these samples may not be on others."""
+    typical = typical_power(power) + 1e-4 * power.mean() + 1e-6 * np.mean(mean_input**2) + 1e-20
+    return np.asarray(np.sqrt((power + typical) / 2), np.float32)

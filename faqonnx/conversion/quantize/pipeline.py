@@ -1,40 +1,35 @@
-"""Trying the ways to quantize a model, from the most integer one down, until the result holds."""
+"""From a float model to a quantized one: as QDQ or in blocks, for any chip or for one."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
-from faqonnx.conversion.quantize.activations import has_attention, is_layer, quantize_main_graph
-from faqonnx.conversion.quantize.biases import with_corrected_biases
-from faqonnx.conversion.quantize.fidelity import Judgement, judge
-from faqonnx.conversion.quantize.prepare import flattened, simplified
-from faqonnx.conversion.quantize.ranges import concat_disparity, equalized
-from faqonnx.conversion.quantize.weights import finish_weights
+from faqonnx.chip.chip import Chip
+from faqonnx.chip.faultmap import FaultMap
+from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.conversion.fidelity import Baseline, most_compared
+from faqonnx.conversion.options import ConversionOptions
+from faqonnx.conversion.quantize.for_chip import FloatTwin, converted
+from faqonnx.conversion.quantize.in_blocks import BLOCK_SIZES, quantized_in_blocks
+from faqonnx.conversion.quantize.prepare import flattened
+from faqonnx.conversion.quantize.schemes import NONE, Search, notes_on
+from faqonnx.conversion.result import Conversion, Likeness
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.data.signature import Signature
+from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.records.provenance import is_hardened
-from faqonnx.graph.scope import Scope
 from faqonnx.graph.weights.network import Network, find_network
 
-ALL, LAYER_INPUTS, NONE = "all", "layer inputs", "none"
-_OPSETS = {8: 13, 4: 21}  # that weights of so many bits need
-_POOR_SQNR = {8: 10, 4: 3}  # dB
-_FAIR_SQNR = {8: 20, 4: 10}  # dB; below this the other schemes are tried too
-_JUDGED_SAMPLES, _JUDGED_VALUES, _JUDGED_BATCH = 128, 1 << 22, 16
-_UNEVEN, _TOO_UNEVEN = 8, 64  # ratios of ranges in a Concat, at which the smaller tensor keeps five bits and two
-_OFFSET_DB = 10  # an output whose mean adds this much to its SQNR would spend most of its codes on the mean
-_WORTH_DB = 4  # what a scheme must gain to replace one that keeps more in integers
+_JUDGED_SAMPLES, _JUDGED_VALUES = 64, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -51,73 +46,147 @@ class Quantization(Result):
     float_layers: list[str]
     output: Path | None
     notes: list[str] = field(default_factory=list)
+    block: int | None = None
+    likeness: Likeness | None = None  # to the float model, of a model in blocks or for one chip
+    conversion: Conversion | None = None  # what was done for the chip, if one was given
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    """One way to quantize the model, carried out and judged."""
+class _Rounded(NamedTuple):
+    """A model whose weights are simply rounded, and what is known of it."""
 
     model: Model
+    twin: FloatTwin | None  # only for a chip
     activations: str
     samples: int
-    fidelity: Judgement
-    equalized: list[str]
+    notes: list[str]
+    sqnr_db: float | None = None
+    likeness: Likeness | None = None
 
 
-@public(DataOptions)
+@public(DataOptions, ConversionOptions)
 def quantize(
     model: ModelSource,
     data: DataSource,
     output: PathLike | None = None,
     *,
-    bits: int = 8,
+    bits: int | None = None,
+    block: int | None = None,
     per_channel: bool = True,
+    faultmap: FaultMap | PathLike | None = None,
+    mapping: Mapping | PathLike | None = None,
+    protect: str | Sequence[str] = (),
     force: bool = False,
     progress: Progress = silent,
     **options: Any,
 ) -> Quantization:
     """Make a QDQ model with signed weights of 8 or 4 bits and uint8 activations, whose ranges come from `data`.
 
+    With `block`, make MatMulNBits of 4 bits, or of 8 or 2, and float activations. With `faultmap`, choose the codes for
+    that chip, as `convert` does with data, but from the float weights. The further `options` are those of `DataOptions`
+    and `ConversionOptions`.
+
     The result is judged against the float model. If it is broken and cannot be mended, nothing is written.
     """
-    if bits not in _OPSETS:
-        raise InputError(f"Weights of {bits} bits cannot be made. Choose 8 or 4.")
+    bits, conversion_options = bits or (4 if block else 8), ConversionOptions.among(options)
+    _require_scheme(bits, block, per_channel)
+    if faultmap is None and (mapping or protect or conversion_options != ConversionOptions()):
+        raise InputError(
+            "--mapping, --protect, --keep and --no-reorder are for a chip, but there is none. Add --faultmap."
+        )
+    chip = None if faultmap is None else Chip.load(faultmap, mapping, protect)
     given, dataset = Model.load(model), Dataset.open(data, DataOptions.among(options)).without_labels()
-    dataset = dataset.tokenized_for(Signature.of(given))
-    if output is not None:
-        given.check_output(output, force=force, inputs=dataset.files)
+    dataset, path = dataset.tokenized_for(Signature.of(given)), None if output is None else Path(output)
+    if path:
+        given.check_output(path, force=force, inputs=[*dataset.files, *(chip.files if chip else [])])
     original = flattened(given)
     _require_float(original)
+    if block:
+        rounded = _in_blocks(original, dataset, bits, block, for_chip=bool(chip))
+    else:
+        rounded = _as_qdq(original, dataset, bits, per_channel, progress, for_chip=bool(chip))
+    network, conversion = find_network(rounded.model), None
+    if chip and rounded.twin:
+        conversion = converted(rounded.model, rounded.twin, given, chip, dataset, conversion_options, path, progress)
+    elif path:
+        rounded.model.save(path, force=force)
+    likeness = conversion.held_back if conversion else rounded.likeness
+    widths = [weight.format.bits for weight in network.weights if weight.kind != "embedding"]
+    return Quantization(
+        model=conversion.model if conversion else rounded.model,
+        bits=max(widths or [weight.format.bits for weight in network.weights]),
+        activations=rounded.activations,
+        layers=len(network.layers),
+        weights=sum(weight.size for weight in network.weights),
+        samples=conversion.samples if conversion else rounded.samples,
+        sqnr_db=likeness.sqnr_db if likeness else rounded.sqnr_db,
+        float_layers=network.float_layers,
+        output=path,
+        notes=[*(chip.mapping.notes if chip else dataset.notes), *rounded.notes],
+        block=block,
+        likeness=likeness,
+        conversion=conversion,
+    )
+
+
+def _as_qdq(
+    original: Model, dataset: Dataset, bits: int, per_channel: bool, progress: Progress, *, for_chip: bool
+) -> _Rounded:
+    """For a chip, the activations' scheme is judged with 8-bit weights, since narrower ones are yet to be chosen."""
     remedy = "Check that it runs on this data, or try --per-tensor."
     with (
         tempfile.TemporaryDirectory(prefix="faqonnx-") as folder,
-        blame(f"onnxruntime cannot quantize {given.name}", remedy, Exception),
+        blame(f"onnxruntime cannot quantize {original.name}", remedy, Exception),
     ):
-        search = _Search(original, dataset, Path(folder), progress, bits=bits, per_channel=per_channel)
+        search = Search(
+            original, dataset, Path(folder), progress, bits=8 if for_chip else bits, per_channel=per_channel
+        )
         best = search.best()
-    network = find_network(best.model)
+        model = search.narrowed(best, bits) if for_chip and bits < 8 else best.model
+    network = _require_layers(model, original)
+    return _Rounded(
+        model=model,
+        twin=FloatTwin.of_qdq(model, best.source) if for_chip else None,
+        activations=best.activations,
+        samples=best.samples,
+        notes=[*search.notes, *notes_on(best, network, 8 if for_chip else bits)],
+        sqnr_db=None if for_chip else best.fidelity.sqnr_db,
+    )
+
+
+def _in_blocks(original: Model, dataset: Dataset, bits: int, block: int, *, for_chip: bool) -> _Rounded:
+    model = quantized_in_blocks(original, bits, block)
+    _require_layers(model, original)
+    if for_chip:
+        return _Rounded(model=model, twin=FloatTwin(original), activations=NONE, samples=0, notes=[])
+    signature = Signature.of(original)
+    most = most_compared(signature, next(dataset.batches(signature, 1))) or _JUDGED_SAMPLES
+    batches = dataset.sample(signature, min(most, _JUDGED_SAMPLES), _JUDGED_VALUES, 16)
+    likeness = Baseline.of(original, batches).compare(model, TaskOptions())
+    if likeness.is_far:
+        raise InputError(
+            f"{original.name} does not survive quantization to {bits} bits in blocks of {block}: {likeness.in_words}."
+            " Nothing was written. Use more bits or smaller blocks."
+        )
+    return _Rounded(model=model, twin=None, activations=NONE, samples=likeness.samples, notes=[], likeness=likeness)
+
+
+def _require_scheme(bits: int, block: int | None, per_channel: bool) -> None:
+    if bits not in (8, 4, *([2] if block else [])):
+        raise InputError(f"Weights of {bits} bits cannot be made. Choose 8 or 4, or with --block also 2.")
+    if block is not None and (block not in BLOCK_SIZES or not per_channel):
+        raise InputError(f"--block takes {listing(list(map(str, BLOCK_SIZES)))}, and does not go with --per-tensor.")
+
+
+def _require_layers(model: Model, original: Model) -> Network:
+    network = find_network(model)
     if network.refusals:
         raise network.refusals[0]
     if not network.layers:
         raise InputError(
-            f"No layer of {given.name} can be quantized: {listing(network.float_layers)} would stay in float."
+            f"No layer of {original.name} can be quantized: {listing(network.float_layers)} would stay in float."
             " Export the model with standard operators, each of which reads its weights from an initializer."
         )
-    if output is not None:
-        best.model.save(output, force=force)
-    widths = [weight.format.bits for weight in network.weights if weight.kind != "embedding"]
-    return Quantization(
-        model=best.model,
-        bits=max(widths or [weight.format.bits for weight in network.weights]),
-        activations=best.activations,
-        layers=len(network.layers),
-        weights=sum(weight.size for weight in network.weights),
-        samples=best.samples,
-        sqnr_db=best.fidelity.sqnr_db,
-        float_layers=network.float_layers,
-        output=None if output is None else Path(output),
-        notes=[*dataset.notes, *search.notes, *_notes(best, network, bits)],
-    )
+    return network
 
 
 def _require_float(model: Model) -> None:
@@ -128,106 +197,3 @@ def _require_float(model: Model) -> None:
         raise InputError(f"{model.name} is hardened, and its guards would be rounded too. Quantize first, then harden.")
     if not network.float_layers:
         network.require_weights()
-
-
-def _notes(attempt: _Attempt, network: Network, bits: int) -> Iterator[str]:
-    plain, centred = attempt.fidelity.sqnr_db, attempt.fidelity.centred_db
-    if attempt.equalized:
-        yield f"A Mul raises the small input channels of {listing(attempt.equalized)}, whose ranges differ widely."
-    if inner := [layer.name for layer in network.layers if layer.scope.parent]:
-        yield f"The inputs of {listing(inner)} stay in float, since ranges cannot be measured in an If, Loop or Scan."
-    if centred < _FAIR_SQNR[bits]:
-        yield f"About the mean over the samples, the SQNR is only {centred:.1f} dB. Check it with `faqonnx evaluate`."
-    elif plain is not None and plain > centred + _WORTH_DB:
-        yield f"About the mean over the samples, the SQNR is {centred:.1f} dB."
-    if attempt.fidelity.weak:
-        yield f"Even so, {listing(attempt.fidelity.weak, 3)}."
-    yield from (f"No SQNR was measured for {clause}." for clause in attempt.fidelity.unmeasured)
-
-
-class _Search:
-    """One model's attempts. `notes` says why any of them was passed over."""
-
-    def __init__(
-        self, original: Model, dataset: Dataset, folder: Path, progress: Progress, *, bits: int, per_channel: bool
-    ) -> None:
-        self._original, self._dataset, self._folder, self._progress = original, dataset, folder, progress
-        self._bits, self._per_channel = bits, per_channel
-        self._batches = dataset.sample(Signature.of(original), _JUDGED_SAMPLES, _JUDGED_VALUES, _JUDGED_BATCH)
-        self._simple, self.notes = simplified(original, _OPSETS[bits], folder)
-
-    def best(self) -> _Attempt:
-        attempts = list(self._attempts())
-        sound = [attempt for attempt in attempts if not attempt.fidelity.broken]
-        if not sound:
-            remedies = ["Leave out --per-tensor"] * (not self._per_channel) + ["Use --bits 8"] * (self._bits < 8)
-            raise InputError(
-                f"{self._original.name} does not survive quantization, even with float activations:"
-                f" {listing(attempts[-1].fidelity.broken, 3)}. Nothing was written."
-                f" {next(iter(remedies), 'Check that the data is what it takes')}, or train it for quantization."
-            )
-        enough = max(attempt.fidelity.worst_db for attempt in sound) - _WORTH_DB
-        best = next(attempt for attempt in sound if attempt.fidelity.worst_db >= enough)
-        if best is not (first := attempts[0]):
-            found = first.fidelity.broken + first.fidelity.weak
-            found.append(f"the SQNR about the mean is {first.fidelity.worst_db:.1f} dB")
-            scheme = "all activations" if first.activations == ALL else "the layers' inputs"
-            self.notes.append(f"With {scheme} quantized as they are, {found[0]}, so that was not done.")
-        return best
-
-    def _attempts(self) -> Iterator[_Attempt]:
-        model, scope, changed, holds = self._simple, Scope(self._simple), list[str](), False
-        if any(is_layer(scope, node) for node in scope.nodes):
-            disparity = concat_disparity(model, self._batches)
-            if disparity >= _TOO_UNEVEN:
-                self.notes.append(
-                    f"A Concat joins tensors whose ranges differ {disparity:,.0f} times, so it stays in float."
-                )
-            for scheme in [LAYER_INPUTS] if has_attention(scope) or disparity >= _TOO_UNEVEN else [ALL, LAYER_INPUTS]:
-                attempt = self._attempt(model, scheme, [])
-                if scheme == ALL and attempt.fidelity.lengths_vary:
-                    self.notes.append("Only the layers' inputs are quantized, since not every output could be checked.")
-                    continue
-                yield attempt
-                holds |= not attempt.fidelity.broken
-                if self._is_good(attempt.fidelity) and disparity < _UNEVEN:
-                    return
-            model, changed = equalized(model, self._batches)
-            if changed:
-                yield (attempt := self._attempt(model, LAYER_INPUTS, changed))
-                holds |= not attempt.fidelity.broken
-        if not holds:
-            yield (attempt := self._attempt(model, NONE, changed))
-            if changed and attempt.fidelity.broken:
-                yield self._attempt(self._simple, NONE, [])
-
-    def _is_good(self, fidelity: Judgement) -> bool:
-        """Return whether a result leaves no reason to try another scheme."""
-        has_offset = fidelity.sqnr_db is not None and fidelity.sqnr_db > fidelity.centred_db + _OFFSET_DB
-        return fidelity.worst_db >= _FAIR_SQNR[self._bits] and not (fidelity.broken or fidelity.weak or has_offset)
-
-    def _attempt(self, model: Model, activations: str, changed: list[str]) -> _Attempt:
-        source = (
-            model if self._bits == 8 else with_corrected_biases(model, self._batches, self._bits, self._per_channel)
-        )
-        if activations == NONE:
-            result, samples = Model.load(source), sum(batch.samples for batch in self._batches)
-        else:
-            result, samples = quantize_main_graph(
-                model,
-                self._dataset,
-                self._folder,
-                self._progress,
-                per_channel=self._per_channel,
-                layers_only=activations == LAYER_INPUTS,
-            )
-        infinite = [
-            f"{tensor.name.removesuffix('_scale')} takes infinite values, which have no codes"
-            for tensor in result.proto.graph.initializer
-            if tensor.name.endswith("_scale") and not np.isfinite(result.read(tensor)).all()
-        ]
-        fidelity = Judgement(broken=infinite)
-        if not infinite:
-            finish_weights(result, source, self._bits, self._per_channel)
-            fidelity = judge(result, self._original, self._batches, _POOR_SQNR[self._bits])
-        return _Attempt(model=result, activations=activations, samples=samples, fidelity=fidelity, equalized=changed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from faqonnx.base.weight import Array, Weight
-from faqonnx.conversion.methods.solver import Hessian
+from faqonnx.conversion.methods.hessian import FactoredHessian
 
 _NEIGHBOUR_CORRELATION = 0.7  # between inputs one tap apart
 _DOUBT = 0.25  # how far each channel's measured moments are drawn to the layer's average
@@ -50,7 +50,7 @@ class Moments:
     def take(self, order: Array) -> "Moments":
         return Moments(self.mean[order], self.residual[order], self.factors[order])
 
-    def hessian(self, weight: Weight) -> Hessian:
+    def hessian(self, weight: Weight) -> FactoredHessian:
         """H = covariance (x) kernel correlation, plus the means, which all taps share."""
         modes, powers = kernel_modes(weight.kernel)
         residual = self.residual.reshape(weight.groups, -1, 1)
@@ -73,7 +73,7 @@ class Moments:
             floor * (modes * powers) @ modes.T,
             strongest.reshape(weight.groups, weight.inputs, -1),
         )
-        return Hessian(*(np.ascontiguousarray(array, np.float32) for array in arrays))
+        return FactoredHessian(*(np.ascontiguousarray(array, np.float32) for array in arrays))
 
 
 def typical_power(powers: Array) -> Array:

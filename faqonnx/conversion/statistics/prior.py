@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from faqonnx.base.errors import InputError
 from faqonnx.base.threads import one_blas_thread
 from faqonnx.base.weight import Array
 from faqonnx.conversion.statistics.moments import Moments
-from faqonnx.data.probes import probes
 from faqonnx.graph.flow import downstream
 from faqonnx.graph.operators import traits
 from faqonnx.graph.scope import input_name
@@ -31,13 +28,6 @@ class Prior:
     measured: dict[str, Moments]
     synthetic: bool = True  # measured on probes, and not on the user's data
     runs: bool = True  # whether the model ran on them
-
-    @classmethod
-    def probed(cls, network: Network) -> "Prior":
-        with suppress(InputError):  # the model does not run here, or not on made-up inputs
-            if batches := probes(network):
-                return cls.measure(network, batches, synthetic=True)
-        return cls(network, {}, runs=False)
 
     @classmethod
     @one_blas_thread()

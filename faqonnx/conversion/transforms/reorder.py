@@ -4,9 +4,10 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from faqonnx.base.threads import one_blas_thread
-from faqonnx.conversion.draft import Draft
+from faqonnx.conversion.draft import Draft, Order
 from faqonnx.conversion.statistics.prior import Prior
-from faqonnx.conversion.transforms.assignment import Importance, choose_order, weigh
+from faqonnx.conversion.transforms.assignment import choose_order
+from faqonnx.conversion.transforms.importance import Importance, weigh
 from faqonnx.conversion.transforms.verify import verified
 from faqonnx.graph.channels.renumber import Renumbering
 from faqonnx.graph.channels.tracking import Channels, find_channels
@@ -27,7 +28,8 @@ def reorder(draft: Draft) -> None:
             "No channel is reordered: that is checked by running the model, which failed on made-up inputs."
         )
         return
-    renumbering, _ = verified(original.network, _best_order(draft), baseline.feeds, expected=baseline.outputs)
+    feeds, outputs = baseline.feeds, None if original.floats else baseline.outputs
+    renumbering, _ = verified(original.network, _best_order(draft), feeds, expected=outputs)
 
     for layer in draft.network.layers:
         cells = draft.cells.get(layer.name)
@@ -35,7 +37,10 @@ def reorder(draft: Draft) -> None:
             continue
         if reason := renumbering.channels.pinned.get(layer.name) or (cells.faulty and cells.why_no_costs):
             draft.layer_notes[layer.name].append(f"not fully reordered, since {reason}")
-        draft.input_orders[layer.name] = renumbering.input_channels(layer.weight)
+        weight = layer.weight
+        draft.reorder(
+            layer, Order(renumbering.filters(weight), renumbering.inputs(weight), renumbering.input_channels(weight))
+        )
         if renumbering.touches(layer.weight) and all(step.moves for step in layer.steps):
             draft.change_codes(layer, partial(renumbering.arrange, layer.weight))
     renumbering.apply(draft.network, later=draft.pending.keys())
@@ -50,7 +55,9 @@ def _best_order(draft: Draft) -> Renumbering:
         importances = weigh(network.layers, channels, lambda layer: prior.moments(layer).variance)
         _studied[prior] = channels.holding(_kept_constants(network, channels, draft.original.options.kept)), importances
     cells = {layer: draft.cells[layer.name] for layer in network.layers if layer.name in draft.cells}
-    return choose_order(*_studied[prior], cells, effort=3 if draft.method == "calibrated" else 1)
+    has_blocks = any(layer.storage.quant_params.block for layer in cells)  # their small groups settle in one pass
+    effort = 3 if draft.method == "calibrated" and not has_blocks else 1
+    return choose_order(*_studied[prior], cells, effort=effort)
 
 
 def _kept_constants(network: Network, channels: Channels, keep: list[str]) -> set[str]:

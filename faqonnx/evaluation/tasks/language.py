@@ -43,7 +43,7 @@ class Language(Task):
     def __init__(self, example: Example) -> None:
         super().__init__(example)
         tokens = Signature.of(example.model).tokens
-        if tokens is None or (output := _logits_name(example, tokens)) is None:
+        if tokens is None or (output := logits_name(example, tokens)) is None:
             raise InputError(
                 "--task language needs a model that takes token ids [samples, tokens], and gives logits [samples, tokens,"
                 f" vocabulary]. This one's first output is {list(example.first_output.shape[1:])} a sample."
@@ -67,7 +67,7 @@ class Language(Task):
         tokens = Signature.of(example.model).tokens
         if tokens is None or not (tokens.vocabulary or tokens.cache_outputs):
             return False
-        output = _logits_name(example, tokens)
+        output = logits_name(example, tokens)
         return output is not None and not sees_later_tokens(example, tokens, output)
 
     def read(self, batch: Batch, outputs: Outputs) -> Reading:
@@ -228,7 +228,7 @@ def _least_constant_kl(answers: Array, chances: Array) -> float:
     return max(float(surprise + np.mean(chances * np.log(chances) + (1 - chances) * np.log1p(-chances))), 0)
 
 
-def _logits_name(example: Example, tokens: TokenInputs) -> str | None:
+def logits_name(example: Example, tokens: TokenInputs) -> str | None:
     """The output with a score for each word at each position. A table or a head may be padded to a round size."""
     shape, words = example.batch.rows(example.batch.inputs[tokens.ids]).shape, tokens.vocabulary
     for name, output in example.outputs.items():

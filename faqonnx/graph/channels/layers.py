@@ -4,9 +4,10 @@ import numpy as np
 
 from faqonnx.base.weight import Array
 from faqonnx.graph.channels.constraints import INTERFACE, Pinned, meets
-from faqonnx.graph.channels.movable import per_filter_operands
+from faqonnx.graph.channels.movable import block_operands, per_filter_operands
 from faqonnx.graph.channels.state import Tracked, TrackingState
 from faqonnx.graph.operators import data_inputs, traits
+from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer
 
 
@@ -21,6 +22,8 @@ def through_layer(state: TrackingState, layer: Layer) -> Tracked:
         operands.require_fixed(*(name for name in arguments if facts.shape(name) != ()))
     axis = -1 - len(weight.kernel)
     filters = state.filters[layer] = _number_filters(state, layer, axis)
+    if layer.storage.quant_params.block:
+        _keep_blocks(state, layer, filters)
     for index, slot in per_filter:
         shape = facts.shape(chain[index].node.input[slot]) or ()
         operands.carry(chain[index].node, slot, shape.index(weight.filters) - len(shape), filters)
@@ -37,6 +40,19 @@ def through_layer(state: TrackingState, layer: Layer) -> Tracked:
     source = state.tracked.get(layer.activation)
     rank = (source and source.rank) or facts.rank(layer.activation or node.output[0])
     return Tracked(numbers=filters, axis=axis, rank=rank)
+
+
+def _keep_blocks(state: TrackingState, layer: Layer, filters: Array) -> None:
+    """A filter takes its blocks' scales along. An input stays within its block, so that it keeps its scales."""
+    grid = Blocks.of(layer)
+    for name, axis in block_operands(layer, grid).items():
+        state.operands.require_fixed(name)
+        state.operands.constants[name] = axis, filters
+    if grid and (inputs := state.inputs.get(layer)) is not None:
+        if len(inputs) != layer.weight.inputs:
+            raise Pinned
+        for block in np.split(inputs, np.flatnonzero(np.diff(grid.block_of)) + 1):
+            state.constraints.enclose(np.unique(block), layer.node)
 
 
 def _number_filters(state: TrackingState, layer: Layer, axis: int) -> Array:

@@ -8,6 +8,7 @@ from faqonnx.graph.channels.constraints import describe
 from faqonnx.graph.channels.facts import TensorFacts
 from faqonnx.graph.operators import traits
 from faqonnx.graph.scope import attribute, input_name, operator
+from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer, QuantParams
 from faqonnx.graph.weights.steps import apply, shape_after
 
@@ -26,6 +27,8 @@ def per_filter_operands(layer: Layer, facts: TensorFacts) -> list[tuple[int, int
     """
     _check_layout(layer)
     storage, operand = layer.storage, layer.operand
+    if storage.quant_params.block:
+        return []
     moves, passed, found = [step for step in layer.steps if step.moves], 0, []
     for index, entry in enumerate(storage.chain):
         node, row = entry.node, traits(entry.node)
@@ -57,10 +60,26 @@ def per_filter_operands(layer: Layer, facts: TensorFacts) -> list[tuple[int, int
     return found
 
 
+def block_operands(layer: Layer, grid: Blocks | None) -> dict[str, int]:
+    """Name the tensors of a block-quantized layer that must move with its filters, each with its axis."""
+    storage, params = layer.storage, layer.storage.quant_params
+    if grid is None or grid.transposed or layer.weight.kind != "matmul" or params.block_index:
+        raise Immovable("weights are quantized in blocks that do not run along its filters")
+    if storage.tensor.data_type != storage.code_type:
+        raise Immovable("weights are quantized in blocks as it runs")
+    names = [name for name in (params.scale, params.zero_point) if name]
+    if any(params.scope.tensor(name) is None or len(params.scope.users(name)) > 1 for name in names):
+        raise Immovable("blocks' scales or zero points are computed, or shared with another node")
+    in_order = np.arange(grid.index.size)
+    if np.array_equal(grid.index.ravel(), in_order):
+        return dict.fromkeys(names, 0)
+    if np.array_equal(grid.index.T.ravel(), in_order):
+        return dict.fromkeys(names, -1)
+    raise Immovable("blocks' scales are in an unusual order")
+
+
 def _check_layout(layer: Layer) -> None:
     node, storage, kind = layer.node, layer.storage, operator(layer.node)
-    if storage.quant_params.block:
-        raise Immovable("weights are quantized in blocks")
     if traits(node).channels != "layer":
         raise Immovable(f"operator, {kind}, has no rule for reordering")
     if storage.is_shared:

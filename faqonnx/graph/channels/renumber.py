@@ -52,13 +52,12 @@ class Renumbering:
         for name, axis, numbers in self.channels.constants:
             if not self._moves(numbers):
                 continue
-            order = self._order(numbers, len(numbers))
             if (tensor := network.scope.tensors.get(name)) is not None:
-                model.write(tensor, model.read(tensor).take(order, axis))
+                model.write(tensor, model.read(tensor).take(self._order(numbers, tensor.dims[axis]), axis))
             else:  # a Constant node with a list of numbers
                 field = network.scope.producers[name].attribute[0]
                 values: Any = field.floats or field.ints
-                values[:] = [values[place] for place in order]
+                values[:] = [values[place] for place in self._order(numbers, len(numbers))]
         for layer in network.layers:
             if self.touches(layer.weight) and layer.name not in later:
                 moves, stored = [step for step in layer.steps if step.moves], layer.storage.read()
@@ -81,15 +80,16 @@ class Renumbering:
         """Each channel stands for a run of `length / len(numbers)` entries: a kernel's taps, or a flattened picture."""
         if numbers is None:
             return np.arange(length)
-        sources, run = self.sources[numbers], length // len(numbers)
-        order = np.where(sources == numbers, np.arange(len(numbers)), positions(numbers, sources))
+        order, run = np.arange(len(numbers)), length // len(numbers)
+        if len(moved := np.unique(numbers[self.sources[numbers] != numbers])):
+            order[positions(numbers, moved)] = positions(numbers, self.sources[moved])
         return np.asarray((order[:, None] * run + np.arange(run)).ravel())
 
 
 def positions(numbers: Array, wanted: Array) -> Array:
-    """Return where each of the wanted channels lies among `numbers`."""
-    order = np.argsort(numbers)
-    return order[np.searchsorted(numbers, wanted, sorter=order)]
+    """Return where each of the wanted channels lies among `numbers`, as [channels, times that each is there]."""
+    order, times = np.argsort(numbers, kind="stable"), np.count_nonzero(numbers == wanted[0])
+    return np.asarray(order[np.searchsorted(numbers, wanted, sorter=order)[:, None] + np.arange(times)])
 
 
 def pick(matrix: Array, rows: Array, columns: Array) -> Array:

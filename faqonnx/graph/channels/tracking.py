@@ -15,10 +15,11 @@ from onnx import NodeProto
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
 from faqonnx.graph.channels.constraints import INTERFACE, Pinned, describe, meets
+from faqonnx.graph.channels.heads import plain_heads, through_fused_heads
 from faqonnx.graph.channels.layers import through_layer
 from faqonnx.graph.channels.movable import Immovable
 from faqonnx.graph.channels.rules import RULES, tracked_inputs
-from faqonnx.graph.channels.state import TrackingState
+from faqonnx.graph.channels.state import Tracked, TrackingState
 from faqonnx.graph.operators import traits
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network
@@ -82,6 +83,7 @@ class _Tracker(TrackingState):
         for layer in network.layers:
             self.layers[id(layer.node)].append(layer)
         self.stopped: dict[Layer, str] = {}  # the reasons of the layers whose filters have no numbers
+        self.ahead: dict[str, Tracked] = {}  # the channels of tensors whose nodes are still to come
         self.first = 0  # the first number that the node in hand gave out
 
     def follow(self, node: NodeProto) -> None:
@@ -90,8 +92,16 @@ class _Tracker(TrackingState):
         entering = tracked_inputs(self, node)
         if len(layers) > 1:
             raise Immovable("weights come in several tensors")
-        if layers:
+        if node.output and node.output[0] in self.ahead:
+            result = self.ahead[node.output[0]]
+        elif layers:
             result = through_layer(self, layers[0])
+        elif row.channels == "heads":
+            result = through_fused_heads(self, node)
+        elif entering and (passage := plain_heads(self, node)):
+            self.ahead[passage[0]] = passage[1]
+            self.operands.stopped.update(node.output)
+            return
         elif row.reads_only_shape or self._makes_constants(node):
             return
         elif row.channels not in RULES or (sum(map(bool, node.output)) > 1 and row.channels != "quantizer"):
@@ -102,7 +112,7 @@ class _Tracker(TrackingState):
         else:
             result = RULES[row.channels](self, node)
         if not any(result.numbers is channels.numbers for channels in entering):
-            self.constraints.enclose(result.numbers, node)
+            self.constraints.enclose(np.unique(result.numbers) if row.channels == "heads" else result.numbers, node)
         self.tracked[node.output[0]] = result
 
     def stop_at(self, node: NodeProto, reason: str | None = None, own: str | None = None) -> None:

@@ -9,10 +9,10 @@ from onnx import NodeProto
 from faqonnx.graph.operators import views
 from faqonnx.graph.operators.views import Dims, View
 
-# Each name stands for one function in graph/channels/rules.py, except "layer", which is graph/channels/layers.py.
+# Each name stands for one function in graph/channels/rules.py, except "layer" and "heads", which have files.
 ChannelRule = Literal[
     "layer", "elementwise", "quantizer", "concat", "per_channel", "layer_norm", "reduce", "transpose", "slice", "pad",
-    "flatten", "reshape", "resize",
+    "flatten", "reshape", "resize", "heads",
 ]  # fmt: skip
 
 
@@ -87,6 +87,8 @@ class Traits:
     # It takes entries of its first input by the indices in its second.
     lookup: bool = False
     softmax: bool = False
+    # It starts by adding up its `value_slots`, as at the end of a skip connection.
+    adds: bool = False
     # It takes a quantization range from the whole batch, so one sample's result depends on the others.
     batch_range: bool = False
     # The least rounding of its input may change which values come out, or how many.

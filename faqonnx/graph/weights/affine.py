@@ -116,9 +116,10 @@ def _additions(layer: Layer) -> list[Use]:
         return []
     while len(uses := scope.users(name)) == 1 and (node := uses[0].node) is not None and uses[0].scope is scope:
         kind = operator(node)
-        if kind in ("Add", "QLinearAdd"):
+        if traits(node).adds and uses[0].slot in traits(node).slots_of_values(node):
             additions.append(uses[0])
-            if not any(scope.is_constant(node.input[slot]) for slot in traits(node).slots_of_values(node)):
+            is_bias = any(scope.is_constant(node.input[slot]) for slot in traits(node).slots_of_values(node))
+            if not is_bias or traits(node).channels != "elementwise":
                 break
         elif kind == "Mul" and unscaled:
             unscaled = False

@@ -34,13 +34,17 @@ class QuantParams:
         return np.ones((), np.float32) if scale is None else self.expand(scale.astype(np.float32))
 
     def zero_points(self) -> Array:
+        return self.expand(self.stored_zero_points())
+
+    def stored_zero_points(self) -> Array:
+        """Return them as float32, unpacked but not yet spread over the codes."""
         zero = self.scope.constant(self.zero_point) if self.zero_point else None
         if zero is None:
             return np.array(self.default_zero_point, np.float32)
         if self.packed_bits and zero.dtype == np.uint8:
             shape = self._blocked_shape
             zero = unpack(self.packed_bits).forward(zero.reshape(*shape[:-1], -1))[..., : shape[-1]]
-        return self.expand(zero.astype(np.float32))
+        return zero.astype(np.float32)
 
     def expand(self, values: Array) -> Array:
         """Shape scales or zero points so that they broadcast against the codes."""

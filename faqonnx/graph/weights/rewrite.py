@@ -30,18 +30,18 @@ def write_codes(codes: Mapping[Layer, Array]) -> None:
     model, old = first.home.model, first.read()
     merged = old
     for layer, new in codes.items():
-        merged = _stored(layer, merged, new)
+        merged = stored_with(layer, merged, new)
     storages = list(dict.fromkeys(layer.storage for layer in codes))
-    if not _has_other_users(storages) and (
+    if not has_other_users(storages) and (
         len(codes) == 1 or all(np.array_equal(apply(layer.steps, merged), new) for layer, new in codes.items())
     ):
         model.write(first.tensor, merged)
         return
-    versions = [] if not _has_other_users(storages) else [(old, first.chain[0].source)]
+    versions = [] if not has_other_users(storages) else [(old, first.chain[0].source)]
     for storage in storages:
         wanted = old
         for layer in (layer for layer in codes if layer.storage is storage):
-            wanted = _stored(layer, wanted, codes[layer])
+            wanted = stored_with(layer, wanted, codes[layer])
         name = next((name for values, name in versions if np.array_equal(values, wanted)), None)
         if not versions:
             model.write(first.tensor, wanted)
@@ -56,7 +56,7 @@ def write_codes(codes: Mapping[Layer, Array]) -> None:
 def overwrite_codes(layer: Layer, codes: Array) -> None:
     """Give a layer new codes where they are stored, so that any layer that shares them changes too."""
     storage = layer.storage
-    storage.home.model.write(storage.tensor, _stored(layer, storage.read(), codes))
+    storage.home.model.write(storage.tensor, stored_with(layer, storage.read(), codes))
 
 
 def add_initializer(scope: Scope, like: TensorProto, stem: str, values: Array) -> str:
@@ -102,7 +102,7 @@ def _forks(entry: ChainEntry) -> bool:
     return len(entry.node.output) > 1
 
 
-def _has_other_users(storages: list[Storage]) -> bool:
+def has_other_users(storages: list[Storage]) -> bool:
     ours = {(entry.source, id(entry.node), entry.slot) for storage in storages for entry in storage.chain}
     names = {name for storage in storages for entry in storage.chain[:-1] for name in entry.node.output}
     entries = [entry for storage in storages for entry in storage.chain]
@@ -110,7 +110,7 @@ def _has_other_users(storages: list[Storage]) -> bool:
     return bool(names - expected.keys()) or any(len(users(entry)) > expected[entry.source] for entry in entries)
 
 
-def _stored(layer: Layer, old: Array, codes: Array) -> Array:
+def stored_with(layer: Layer, old: Array, codes: Array) -> Array:
     """Return the stored values under which the layer has these codes."""
     new = restore(layer.steps, old, codes)
     if old.dtype.kind not in "iu" and not np.array_equal(apply(layer.steps, new), codes):

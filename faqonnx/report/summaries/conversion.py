@@ -1,6 +1,7 @@
 """The summaries of `convert`, `quantize` and `retrain`."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from faqonnx.base.errors import listing
@@ -112,13 +113,21 @@ def _fidelity(result: "Conversion") -> list[Fact]:
 
 
 def describe_quantization(result: "Quantization") -> Document:
+    width = "8 bits" if result.bits == 8 else f"{result.bits} bits; any embeddings have 8"
+    scheme = [
+        ("Weights", f"{result.bits} bits, in blocks of {result.block}" if result.block else width),
+        ("Activations", "float" if result.activations == "none" else f"8 bits, {result.activations}"),
+    ]
+    if result.conversion:
+        document = describe_conversion(replace(result.conversion, notes=[*result.notes, *result.conversion.notes]))
+        return replace(document, title="Quantization", facts=[*scheme, *document.facts])
+    sqnr = "not measured" if result.sqnr_db is None else f"{result.sqnr_db:.1f} dB against the float model"
     facts = [
         ("Layers", f"{result.layers:,}, with {result.weights:,} weights"),
-        ("Weights", "8 bits" if result.bits == 8 else f"{result.bits} bits; any embeddings have 8"),
+        *scheme,
         *outside_memory([], result.float_layers),
-        ("Activations", "float" if result.activations == "none" else f"8 bits, {result.activations}"),
         ("Samples", f"{result.samples:,}"),
-        ("SQNR", "not measured" if result.sqnr_db is None else f"{result.sqnr_db:.1f} dB against the float model"),
+        ("Against float", result.likeness.in_words) if result.likeness else ("SQNR", sqnr),
         *notes(result.notes),
         ("Written to", str(result.output or "")),
     ]

@@ -11,6 +11,7 @@ from faqonnx.conversion.original import Original
 from faqonnx.conversion.transforms import TRANSFORMS
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.weights.network import find_network
+from faqonnx.graph.weights.rewrite import write_codes
 
 CHIP = generate_faultmap(0.15, 0)
 
@@ -22,7 +23,8 @@ def transformed(count, keep=()):
     draft = Draft(original, find_network(Model.load(cnn())), cells, "balanced")
     for transform in TRANSFORMS[:count]:
         transform(draft)
-    draft.write_pending()
+    for layer in draft.network.layers:
+        write_codes({layer: draft.codes(layer)})
     return draft.network.model.proto
 
 

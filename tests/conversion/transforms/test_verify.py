@@ -25,7 +25,9 @@ def broken_rule(monkeypatch):
 def runs(monkeypatch):
     """The outputs of each run of a model."""
     results, run_model = [], verify.run_model
-    monkeypatch.setattr(verify, "run_model", lambda *given: results.append(run_model(*given)) or results[-1])
+    monkeypatch.setattr(
+        verify, "run_model", lambda *given, **how: results.append(run_model(*given, **how)) or results[-1]
+    )
     return results
 
 

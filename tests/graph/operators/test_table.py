@@ -34,7 +34,7 @@ def test_a_rows_slots_are_those_of_onnxruntimes_schema(name):
 
 
 def test_each_channel_rule_has_a_function():
-    assert set(get_args(ChannelRule)) == {*RULES, "layer"}
+    assert set(get_args(ChannelRule)) == {*RULES, "layer", "heads"}
 
 
 def test_one_row_lets_channels_pass_a_new_operator(monkeypatch):

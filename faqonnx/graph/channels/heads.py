@@ -1,0 +1,95 @@
+"""How the channels of an attention's values pass through it. Each head mixes positions, but treats its channels alike.
+
+So channels may swap within a head, in the layer that makes the values and in the one that reads the result.
+"""
+
+import numpy as np
+from onnx import NodeProto
+
+from faqonnx.base.weight import Array
+from faqonnx.graph.channels.constraints import Pinned, meets
+from faqonnx.graph.channels.state import Tracked, TrackingState
+from faqonnx.graph.operators import traits
+from faqonnx.graph.scope import Scope, attribute, input_name, operator
+
+_VALUES = 2  # the slot of a fused attention
+_PLAIN_PATH = ["Reshape", "Transpose", "MatMul", "Transpose", "Reshape"]  # from the values to the result
+
+
+def through_fused_heads(state: TrackingState, node: NodeProto) -> Tracked:
+    """Several heads of queries may share one of values, whose channels then come out several times."""
+    queries = attribute(node, "num_heads")
+    heads, is_packed = attribute(node, "kv_num_heads") or queries, not input_name(node, _VALUES)
+    values = state.tracked.get(node.input[0 if is_packed else _VALUES])
+    if values is None or values.axis != -1 or values.flat or not _has_only_own_cache(state.scope, node):
+        raise Pinned
+    size = len(values.numbers) // (queries + 2 * heads if is_packed else heads)
+    numbers = values.numbers[-heads * size :]
+    for name in filter(state.tracked.__contains__, node.input):
+        state.constraints.pin(np.setdiff1d(state.tracked[name].numbers, numbers), meets(node))
+    if queries > heads and not _only_layers_read(state.scope, node.output[0]):
+        raise Pinned
+    by_head = _enclosed(state, node, numbers, size)
+    return Tracked(numbers=by_head.repeat(queries // heads, 0).ravel(), axis=-1, rank=3)
+
+
+def plain_heads(state: TrackingState, node: NodeProto) -> tuple[str, Tracked] | None:
+    """If this node cuts values into heads, return the tensor in which the heads are joined again, and its channels."""
+    scope, values, path = state.scope, state.tracked.get(node.input[0]), [node]
+    if operator(node) != "Reshape" or values is None or values.axis != -1 or values.flat:
+        return None
+    name = node.output[0]
+    while len(path) < len(_PLAIN_PATH):
+        uses = [use for use in scope.users(name) if not traits(use.node).reads_only_shape]
+        if len(uses) != 1 or (user := uses[0].node) is None or uses[0].scope is not scope:
+            return None
+        if traits(user).channels == "quantizer" and all(map(state.facts.is_uniform, user.input[1:])):
+            pass
+        elif operator(user) == _PLAIN_PATH[len(path)] and uses[0].slot == (operator(user) == "MatMul"):
+            path.append(user)
+        else:
+            return None
+        name = user.output[0]
+    swaps = all(attribute(each, "perm") == [0, 2, 1, 3] for each in path[1::2])
+    if not swaps or not (size := _head_size(state, node, len(values.numbers))) or not _only_layers_read(scope, name):
+        return None
+    return name, Tracked(numbers=_enclosed(state, node, values.numbers, size).ravel(), axis=-1, rank=None)
+
+
+def _enclosed(state: TrackingState, node: NodeProto, numbers: Array, size: int) -> Array:
+    by_head = numbers.reshape(-1, size)
+    for head in by_head:
+        state.constraints.enclose(head, node)
+    return by_head
+
+
+def _head_size(state: TrackingState, reshape: NodeProto, width: int) -> int | None:
+    """The target shape is [samples, positions, heads, size]. It is a constant, or is joined from its entries."""
+    joined = state.scope.producer(reshape.input[1])
+    names = joined.input if joined is not None and operator(joined) == "Concat" else reshape.input[1:]
+    parts = [state.facts.value(name) for name in names]
+    sizes = [size for part in parts for size in ([0] if part is None else np.ravel(part).tolist())]
+    if len(sizes) != 4:
+        return None
+    size = sizes[3] if sizes[3] > 0 else width // sizes[2] if sizes[2] > 0 else 0
+    return size if size and width % size == 0 else None
+
+
+def _has_only_own_cache(scope: Scope, node: NodeProto) -> bool:
+    """The cache holds values in the new order, so no other model file may fill or read it, and no bias may be added.
+
+    Exports with GroupQueryAttention have one file for the prompt and the tokens after it. Others may have two.
+    """
+    if operator(node) == "GroupQueryAttention":
+        return all(use.node is None for name in node.output[1:] if name for use in scope.users(name))
+    return bool(input_name(node, _VALUES)) and not any([input_name(node, 3), *node.input[6:], *node.output[1:]])
+
+
+def _only_layers_read(scope: Scope, name: str) -> bool:
+    """Whether only layers take the tensor as their input, perhaps after a quantizer."""
+    return all(
+        _only_layers_read(scope, use.node.output[0])
+        if use.node is not None and traits(use.node).channels == "quantizer"
+        else traits(use.node).reads_only_shape or (traits(use.node).channels == "layer" and use.slot == 0)
+        for use in scope.users(name)
+    )
