@@ -13,7 +13,7 @@ from faqonnx.conversion.methods.method import Choice
 from faqonnx.conversion.methods.regression import Regression
 from faqonnx.conversion.statistics.covariance import Covariance, Positions
 from faqonnx.graph.cut import ancestors
-from faqonnx.graph.scope import Scope
+from faqonnx.graph.scope import Scope, attribute
 from faqonnx.graph.weights.affine import Affine
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.windows import Windows
@@ -40,6 +40,7 @@ class Calibrated(Balanced):
         self._original = LayerRunner(Scope(original.teacher), feeds)
         self._converted = LayerRunner(network.scope, feeds)
         self._batches, self._keep = len(feeds), original.options.kept
+        self._last_sums: dict[str, Covariance] = {}  # by the name of the input
         self._random = np.random.default_rng(0)
         self._order = {layer.node.output[0]: place for place, layer in enumerate(network.layers)}
 
@@ -98,6 +99,9 @@ class Calibrated(Balanced):
 
     def _covariance(self, layer: Layer, weights: Array, skip: TensorNames | None) -> Covariance:
         """Sum over every position, a few thousand at a time."""
+        if not skip and not attribute(layer.node, "transA") and (shared := self._last_sums.get(layer.activation)):
+            return shared
+        self._last_sums = {}
         sums, waiting = Covariance(weights), list[Positions]()
         for done, (original, converted) in enumerate(self._streams(layer, skip), 1):
             fits = skip and converted[1].shape == (*converted[0].shape[:-1], layer.weight.filters)
@@ -107,6 +111,7 @@ class Calibrated(Balanced):
             if is_full or done == self._batches:
                 sums.add(waiting)
                 waiting = []
+        self._last_sums = {layer.activation: sums} if sums.of_drift and not attribute(layer.node, "transA") else {}
         return sums
 
     def _samples(self, layer: Layer, weights: Array, skip: TensorNames | None) -> tuple[Array, Array]:

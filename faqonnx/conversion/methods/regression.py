@@ -57,7 +57,7 @@ class Regression:
     @classmethod
     def fit_whole(cls, weights: Array, sums: Covariance, centre: bool, *, made_up: bool) -> "Regression":
         """Do as `fit` does for a matrix product, with its whole H. Samples that are `made_up` are trusted less."""
-        squares, gradient, mean_input, mean_shortfall = sums.moments(centre)
+        squares, gradient, mean_input, mean_shortfall = sums.moments(weights, centre)
         units = _units(np.maximum(squares.diagonal(), 0)[None, None], mean_input)
         scarcity = len(squares) / sums.rows
         doubt = 0.1 + 0.5 * scarcity + 0.3 * made_up

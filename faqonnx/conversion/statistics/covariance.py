@@ -26,31 +26,34 @@ class Covariance:
     def __init__(self, weights: Array) -> None:
         self._weights, self.rows = weights, 0
         self._sums: list[Array] = []  # of 1, x, the shortfall, x x', and the shortfall times x'
-        # The shortfall is the weights times the input's drift, plus the skip's. The drift is cheaper to sum if it is shorter.
-        self._of_drift = weights.shape[0] > weights.shape[1]
+        # The shortfall is the weights times the input's drift, plus the skip's. The drift is cheaper to sum if it is shorter,
+        # and such sums serve every layer that reads the same input.
+        self.of_drift = weights.shape[0] >= weights.shape[1]
 
     def add(self, batches: Sequence[Positions]) -> None:
-        self._of_drift &= batches[0].our_skip is None
+        self.of_drift &= batches[0].our_skip is None
         self.rows += sum(len(batch.ours) for batch in batches)
         for sums in in_threads(self._sum, filter(None, (batches[::2], batches[1::2]))):
             self._sums = [np.add(old, new, out=old) for old, new in zip(self._sums, sums, strict=False)] or sums
 
-    def moments(self, centre: bool) -> tuple[Array, Array, Array, Array]:
+    def moments(self, weights: Array, centre: bool) -> tuple[Array, Array, Array, Array]:
         """Return E[x x'], E[shortfall x'], E[x] and E[shortfall]. The means are 0, or with `centre` are taken out."""
         count, *sums = self._sums
-        mean, shortfall, squares, products = (np.divide(each, count, out=each) for each in sums)
+        mean, shortfall, squares, products = (each / count for each in sums)
         if centre:
             squares -= np.outer(mean, mean)
             products -= np.outer(shortfall, mean)
-        if self._of_drift:
-            parts = in_threads(lambda rows: self._weights[rows] @ products, blocks(len(self._weights), 1, 256))
-            products, shortfall = np.concatenate(parts), self._weights @ shortfall
+        if self.of_drift:
+            of_drift, products, shortfall = products, np.empty(weights.shape, np.float32), weights @ shortfall
+            in_threads(
+                lambda rows: np.matmul(weights[rows], of_drift, out=products[rows]), blocks(len(weights), 1, 256)
+            )
         return squares, products, mean * centre, shortfall * centre
 
     def _sum(self, batches: Sequence[Positions]) -> list[Array]:
         inputs, shortfall = (np.concatenate([batch[side] for batch in batches]) for side in (0, 1))
         shortfall -= inputs
-        if not self._of_drift:
+        if not self.of_drift:
             shortfall = shortfall @ self._weights.T
         if batches[0].our_skip is not None:
             shortfall += np.concatenate([np.subtract(batch.their_skip, batch.our_skip) for batch in batches])  # type: ignore[arg-type]
