@@ -17,6 +17,7 @@ from .output import present, progress_bar
 @options.data("Unlabelled samples to calibrate on", required=False)
 @options.task
 @options.hardware(fallback="tpu")
+@options.protect_budget
 @options.conversion
 @click.option(
     "--fidelity/--no-fidelity", default=True, help="Compare the outputs with the original's, before and after."

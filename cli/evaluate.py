@@ -24,6 +24,7 @@ from .output import present, progress_bar
 )
 @options.faultmap(required=False)
 @options.hardware(fallback="as the model records, or tpu")
+@options.unknown_faults
 @click.option(
     "--feature-faults",
     metavar="KEY=VALUE,...",

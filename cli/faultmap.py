@@ -1,4 +1,6 @@
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,11 @@ saving = options.together(
     click.option("--chip-id", help="The chip's name.  [default: the file's name]"),
     options.output("The fault map."),
     options.as_json,
+)
+
+
+cell_bits = click.option(
+    "--cell-bits", type=int, help="For a crossbar: each byte is one cell of so many bits, stuck at a level."
 )
 
 
@@ -39,6 +46,11 @@ def faultmap() -> None:
 )
 @click.option("--density", default=0.5, show_default=True, help="The share of a faulty line's bits that are stuck.")
 @click.option("--polarity", type=click.Choice([0, 1]), help="Stick every bit at this value, as undervolting does.")
+@cell_bits
+@click.option(
+    "--high-share", type=float, help="The share of the faults that are high.  [default: 0.5, or 0.162 for cells]"
+)
+@click.option("--voltage", type=float, help="Mark the map as tested at so many volts.")
 @saving
 def generate(output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     """Make a random chip."""
@@ -65,10 +77,19 @@ def generate(output: Path, force: bool, as_json: bool, **settings: Any) -> None:
 )
 @click.option("--address-radix", type=click.Choice([2, 10, 16]), help="Of addresses that have no prefix.")
 @click.option("--data-radix", type=click.Choice([2, 10, 16]), help="Of data that has no prefix.")
-@click.option("--voltage", metavar="VALUE", help="Of a log with several voltages, take this one, or `all`.")
+@click.option(
+    "--voltage",
+    metavar="VALUE",
+    help="Of a log with several voltages, take this one, `all`, or `each` into a map of its own.",
+)
+@cell_bits
 @saving
 def import_log(log: Path, output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     """Read a memory tester's log or dump."""
+    if (settings["voltage"] or "").lower() == "each":
+        settings["chip_id"] = settings["chip_id"] or output.name.removesuffix(".npz")
+        _save_each(faqonnx.import_faultmaps(log, **settings), output, force, as_json)
+        return
     check_output(output, force=force, inputs=[log])
     chip = faqonnx.import_faultmap(log, **settings)
     _save(chip, output, force, as_json)
@@ -104,3 +125,17 @@ def show(chip: Path, output: Path | None, force: bool, as_json: bool) -> None:
 def _save(chip: "faqonnx.FaultMap", output: Path, force: bool, as_json: bool) -> None:
     chip.save(output, force=force)
     present(replace(chip, path=output), as_json, written=[output])
+
+
+def _save_each(chips: Sequence["faqonnx.FaultMap"], output: Path, force: bool, as_json: bool) -> None:
+    """Each map's file is named after `output` and its voltage."""
+    paths = [output.with_name(f"{output.name.removesuffix('.npz')}.{chip.voltage:g}V.npz") for chip in chips]
+    for path in paths:
+        check_output(path, force=force)
+    for chip, path in zip(chips, paths, strict=True):
+        chip.save(path, force=force)
+        if not as_json:
+            present(replace(chip, path=path), as_json, written=[path])
+    if as_json:
+        maps = [json.loads(chip.to_json()) | {"output": str(path)} for chip, path in zip(chips, paths, strict=True)]
+        click.echo(json.dumps({"schema": 1, "maps": maps}, indent=2))

@@ -23,6 +23,8 @@ from .output import EXIT_CODES, present, progress_bar
 @click.option("--min-yield", type=float, help="Exit code 1 if a smaller share of the chips passes: 0.9 is 90%.")
 @options.output("The folder for the artifacts and manifests. A rerun carries on in it.")
 @options.hardware(fallback="as the config says, or tpu")
+@options.protect_budget
+@options.unknown_faults
 @options.compiler("Compile each artifact, and check and keep its image.", required=False)
 @options.conversion
 @options.workers

@@ -16,6 +16,8 @@ from .output import EXIT_CODES, present, progress_bar, say
 @options.model
 @options.faultmap(required=True)
 @options.hardware(fallback="as the config says, or tpu")
+@options.protect_budget
+@options.unknown_faults
 @click.option("--image", type=options.FILE, help="The compiled file that ships: raw, Intel HEX or ELF.")
 @options.section
 @click.option("--reference", type=options.FILE, metavar="ORIGINAL", help="The model before conversion.")

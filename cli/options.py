@@ -30,7 +30,7 @@ def hardware(fallback: str | None = None, protect: str = "") -> Decorator:
             "--mapping",
             default=None if fallback else "tpu",
             metavar="PRESET|FILE",
-            help="Where weights lie: tpu, linear, nvdla, gemmini, or a TOML file, as from `mapping learn`."
+            help="Where weights lie: tpu, linear, nvdla, gemmini, crossbar, secded or a TOML file."
             f"  [default: {fallback or 'tpu'}]",
         ),
         click.option(
@@ -125,6 +125,18 @@ conversion = together(
         "--reorder/--no-reorder", default=True, help="Renumber channels so that they meet the cells that suit them."
     ),
     click.option("--keep", default="", metavar="bias,scales", help="Neither refit nor reorder these."),
+)
+protect_budget = click.option(
+    "--protect-budget",
+    metavar="BYTES|PERCENT%",
+    help="The size of a fault-free memory, for the layers that do the most harm: 64KiB, or 5% of the weights.",
+)
+unknown_faults = together(
+    click.option(
+        "--unknown-rate", type=float, help="The share of further bits that are stuck but not in the fault map."
+    ),
+    click.option("--draws", type=int, help="How often those are drawn. The worst draw counts.  [default: 5]"),
+    click.option("--unknown-seed", type=int, help="Picks the draws.  [default: 0]"),
 )
 model = click.argument("model", type=FILE)
 classes = click.option("--classes", type=FILE, help="The class names in the model's order, one a line.")

@@ -36,6 +36,7 @@ def fault_rates(text: str) -> list[float]:
 )
 @options.hardware(protect="first,last")
 @options.buffer(default=256)
+@options.unknown_faults
 @options.conversion
 @options.workers
 @options.reports

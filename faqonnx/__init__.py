@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from faqonnx.chip.generate import generate_faultmap as generate_faultmap
     from faqonnx.chip.generate import merge_faultmaps as merge_faultmaps
     from faqonnx.chip.logs.importing import import_faultmap as import_faultmap
+    from faqonnx.chip.logs.importing import import_faultmaps as import_faultmaps
     from faqonnx.chip.mapping.mapping import Mapping as Mapping
     from faqonnx.compiler.learn import Learning as Learning
     from faqonnx.compiler.learn import learn_mapping as learn_mapping
@@ -90,6 +91,7 @@ _MODULES = {
     "generate_faultmap": "chip.generate",
     "harden": "splitting.harden",
     "import_faultmap": "chip.logs.importing",
+    "import_faultmaps": "chip.logs.importing",
     "inspect": "release.inspect",
     "learn_mapping": "compiler.learn",
     "list_cuts": "splitting.cuts",

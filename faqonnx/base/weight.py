@@ -136,6 +136,11 @@ class Weight:
     def size(self) -> int:
         return self.filters * self.inputs
 
+    @property
+    def bytes(self) -> int:
+        """What the weights take if they are packed tightly."""
+        return -(-self.size * self.format.bits // 8)
+
 
 def structure_digest(weights: Sequence[Weight]) -> str:
     """Return a digest of the layers' names, shapes and widths, which no conversion changes."""

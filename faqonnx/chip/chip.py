@@ -23,6 +23,7 @@ class Chip:
     faultmap: FaultMap
     mapping: Mapping
     protect: tuple[str, ...]
+    actual: FaultMap | None = None  # if it has more faults than were known when it was loaded
 
     @classmethod
     def load(

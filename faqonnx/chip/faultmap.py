@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from faqonnx.base.arrays import StoredArray, open_npz
-from faqonnx.base.errors import InputError, listing
+from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.files import PathLike, check_output, written_whole
 from faqonnx.base.results import Result
 from faqonnx.base.weight import Array
@@ -16,6 +16,7 @@ from faqonnx.base.weight import Array
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 28
 MAX_NAME = 1024
+MAX_VOLTS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +30,19 @@ class FaultMap(Result):
     stuck1: Array
     chip_id: str | None = None
     path: Path | None = field(default=None, repr=False)
+    voltage: float | None = None  # in volts, at which the chip was tested
+    cell_bits: int | None = None  # set for a crossbar, where each byte is one cell and its low bits are the level
+    joined: tuple[str, ...] = field(default=(), repr=False)  # the digests of maps of which this one has every fault
 
     def __post_init__(self) -> None:
         source = str(self.path or "The fault map")
         _check_masks(source, self.stuck0, self.stuck1)
         if len(self.chip_id or "") > MAX_NAME:
             raise InputError(f"The chip's name has over {MAX_NAME} letters. Give a shorter one.")
+        if self.voltage is not None and not 0 < self.voltage <= MAX_VOLTS:
+            raise InputError(f"{source} has a voltage of {self.voltage:g}. Give it in volts, such as 0.75.")
+        if self.cell_bits not in (None, 1, 2, 3, 4):
+            raise InputError(f"{source} has cells of {self.cell_bits} bits. Give 1 to 4.")
         both = self.stuck0 & self.stuck1
         if both.any():
             row, column = np.unravel_index(np.argmax(both > 0), both.shape)
@@ -57,14 +65,17 @@ class FaultMap(Result):
             raise InputError(f"{path} is not a fault map: it holds {found}. Save the masks as stuck0 and stuck1.")
         _check_masks(str(path), arrays["stuck0"], arrays["stuck1"])
         chip_id = _scalar(arrays["chip_id"], "chip_id") if "chip_id" in arrays else None
-        return cls(arrays["stuck0"].read(), arrays["stuck1"].read(), chip_id, path)
+        with blame(f"Cannot read the voltage or cell_bits of {path}", "Save each as one number.", ValueError):
+            voltage = round(float(_scalar(arrays["voltage"], "voltage")), 6) if "voltage" in arrays else None
+            cell_bits = int(_scalar(arrays["cell_bits"], "cell_bits")) if "cell_bits" in arrays else None
+        return cls(arrays["stuck0"].read(), arrays["stuck1"].read(), chip_id, path, voltage, cell_bits)
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the fault map as an .npz file. An existing file is replaced only with `force`."""
         check_output(path, force=force)
         arrays = {"stuck0": self.stuck0, "stuck1": self.stuck1, "version": np.array(FORMAT_VERSION)}
-        if self.chip_id:
-            arrays["chip_id"] = np.array(self.chip_id)
+        optional = {"chip_id": self.chip_id, "voltage": self.voltage, "cell_bits": self.cell_bits}
+        arrays |= {name: np.array(value) for name, value in optional.items() if value}
         with written_whole(path) as file:
             np.savez_compressed(file, allow_pickle=False, **arrays)
 
@@ -88,7 +99,9 @@ class FaultMap(Result):
 
     @property
     def rate(self) -> float:
-        """The share of the buffer's bits that are stuck."""
+        """The share of the buffer's bits that are stuck, or of a crossbar's cells."""
+        if self.cell_bits:
+            return int(np.count_nonzero(self.stuck0 | self.stuck1)) / self.stuck0.size
         return self.stuck_bits / (8 * self.stuck0.size)
 
     @property
@@ -102,7 +115,7 @@ class FaultMap(Result):
     def json_keys(self) -> dict[str, Any]:
         rows, columns = self.shape
         return {"chip": self.name, "rows": rows, "columns": columns, "sha256": self.digest} | self.named(
-            "stuck_bits", "stuck_by_bit", "rate"
+            "stuck_bits", "stuck_by_bit", "rate", "voltage", "cell_bits"
         )
 
 

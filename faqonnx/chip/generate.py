@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.faultmap import FaultMap, check_buffer
 
 Cluster = Literal["row", "column", "bitline"]
+_HIGH_CELLS = 1.75 / (1.75 + 9.04)
 
 
 @public()
@@ -25,12 +27,18 @@ def generate_faultmap(
     cluster: Cluster | None = None,
     density: float = 0.5,
     polarity: int | None = None,
+    cell_bits: int | None = None,
+    high_share: float | None = None,
+    voltage: float | None = None,
     chip_id: str | None = None,
 ) -> FaultMap:
     """Make a random chip. As in the FAQ paper, each bit is stuck with probability `rate`, at 0 or 1 with equal odds.
 
     With `cluster`, the same share of bits is stuck, but they lie in a few rows, columns or bit lines, and make up about
     `density` of each. With `polarity`, all of them are stuck at that value.
+
+    With `cell_bits` it is a crossbar, and `rate` is the share of its cells that are stuck at the lowest or the highest
+    level. `high_share` of the faults are high or 1: by default half, or in a crossbar 1.75 in 10.79, as is usually measured.
     """
     if not 0 <= rate <= 1:
         raise InputError(f"The fault rate {rate} is not a probability. Give a number from 0 to 1: 0.04 is 4%.")
@@ -40,6 +48,10 @@ def generate_faultmap(
         raise InputError(
             "Give a density above 0 and up to 1, a polarity of 0 or 1, and row, column or bitline as the cluster."
         )
+    if high_share is not None and (polarity is not None or not 0 <= high_share <= 1):
+        raise InputError("Give either a polarity, or a share of high faults from 0 to 1.")
+    if cell_bits is not None and (not 0 < cell_bits <= 4 or cluster == "bitline"):
+        raise InputError("Give cells of 1 to 4 bits. Their faults may cluster in rows or columns.")
     check_buffer(rows, columns)
     random = np.random.default_rng(seed)
 
@@ -55,30 +67,41 @@ def generate_faultmap(
         stuck = draw(rate * lines / max(count, 1)) & np.packbits(weak, -1, bitorder="little")[..., 0]
     else:
         stuck = draw(rate)
-    high = draw(0.5 if polarity is None else polarity)
-    return FaultMap(stuck & ~high, stuck & high, chip_id)
+    usual_share = _HIGH_CELLS if cell_bits else 0.5
+    high = draw(next(share for share in (polarity, high_share, usual_share) if share is not None))
+    if cell_bits:  # the draw for bit 0 decides for the whole cell
+        stuck, high = ((mask & 1) * np.uint8((1 << cell_bits) - 1) for mask in (stuck, high))
+    return FaultMap(stuck & ~high, stuck & high, chip_id, voltage=voltage, cell_bits=cell_bits)
 
 
 @public()
 def merge_faultmaps(faultmaps: Sequence[FaultMap | PathLike], *, chip_id: str | None = None) -> FaultMap:
-    """Join several tests of one chip into a map that has every fault that any of them found."""
+    """Join several tests of one chip into a map that has every fault that any of them found.
+
+    If all have a voltage, it gets the lowest.
+    """
     if not faultmaps:
         raise InputError("There is nothing to merge. Give at least one fault map.")
-    merged, names = FaultMap.load(faultmaps[0]), set()
+    merged, names, voltages, digests = FaultMap.load(faultmaps[0]), set(), [], []
     for source in faultmaps:
         test = FaultMap.load(source)
         where = str(test.path or test.name)
+        if test.cell_bits != merged.cell_bits:
+            raise InputError(f"{where} has another kind of cell than the maps before it. Merge tests of one buffer.")
         if test.shape != merged.shape:
             raise InputError(
                 f"{where} has the shape {list(test.shape)}, not {list(merged.shape)}. Merge tests of one buffer."
             )
         try:
-            merged = FaultMap(merged.stuck0 | test.stuck0, merged.stuck1 | test.stuck1)
+            merged = FaultMap(merged.stuck0 | test.stuck0, merged.stuck1 | test.stuck1, cell_bits=merged.cell_bits)
         except InputError as error:
             raise InputError(f"{where} contradicts the maps before it. {error}") from error
         names |= {test.chip_id} if test.chip_id else set()
+        voltages.append(test.voltage or 0)
+        digests += [test.digest, *test.joined]
     if len(names) > 1 and not chip_id:
         raise InputError(
             f"The maps are of different chips: {listing(sorted(names))}. If they are one, name it with --chip-id."
         )
-    return FaultMap(merged.stuck0, merged.stuck1, chip_id or next(iter(names), None))
+    name = chip_id or next(iter(names), None)
+    return replace(merged, chip_id=name, voltage=min(voltages) or None, joined=tuple(dict.fromkeys(digests)))

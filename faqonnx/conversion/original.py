@@ -18,6 +18,7 @@ from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.scope import Scope
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import find_network
+from faqonnx.graph.weights.widen import Spread, widened
 
 if TYPE_CHECKING:  # imported where they are used, so that `nearest` starts without scipy and onnxruntime
     from faqonnx.conversion.fidelity import Baseline
@@ -51,6 +52,7 @@ class Original:
         self.judging = replace(judging, metric=None)  # the user's figures do not say which way is better
         self.network.require_weights()
         self.floats: Floats | None = None  # if they are given, the conversion aims at them
+        self._widened: tuple[dict[str, Spread], Original] | None = None
 
     @property
     def teacher(self) -> Model:
@@ -65,6 +67,16 @@ class Original:
         if 2 * in_products <= sum(layer.weight.size for layer in layers):
             return False
         return TokenInputs.find(scope) is not None or any(_is_attention(scope, node) for node in scope.nodes)
+
+    def widened(self, plan: dict[str, Spread]) -> "Original":
+        """Return the same original with some layers as int16. The last one is kept, since most chips of a lot need the same."""
+        if not plan:
+            return self
+        if self._widened is None or self._widened[0] != plan:
+            wide = Original(widened(self.network.model, plan), self.options, self.judging, self.holdout)
+            wide.floats, wide.digest = self.floats, self.digest
+            self._widened = plan, wide
+        return self._widened[1]
 
     def is_fitted(self, method: Method) -> bool:
         """Whether the method fits the layers in turn, on `samples`."""

@@ -19,10 +19,12 @@ from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.conversion.draft import Draft
+from faqonnx.conversion.harm import Budget, spend
 from faqonnx.conversion.methods.method import Choice, Chooser
 from faqonnx.conversion.options import ConversionOptions, Method, choose_method
 from faqonnx.conversion.original import Original
 from faqonnx.conversion.result import Conversion, Damage, Fidelity, LayerConversion, Likeness
+from faqonnx.conversion.widening import plan_widening
 from faqonnx.conversion.writing import write_layers
 from faqonnx.data.options import DataOptions
 from faqonnx.evaluation.options import TaskOptions
@@ -45,6 +47,7 @@ def convert(
     data: "DataSource | None" = None,
     mapping: Mapping | PathLike | None = None,
     protect: str | Sequence[str] = (),
+    protect_budget: str | int | None = None,
     fidelity: bool = True,
     force: bool = False,
     progress: Progress = silent,
@@ -53,7 +56,8 @@ def convert(
     """Rewrite a quantized model so that every weight reads back unchanged on one chip.
 
     The method is `calibrated` with `data` and `balanced` without. The result holds the new model, which is also saved
-    if `output` is given. The inputs are left as they are. `fidelity` compares the outputs with the original's. The
+    if `output` is given. The inputs are left as they are. `fidelity` compares the outputs with the original's.
+    `protect_budget` is the size of a fault-free memory, such as "5%" or 4096, for the layers that do the most harm. The
     further `options` are those of `ConversionOptions`, `DataOptions` and `TaskOptions`.
     """
     reading = DataOptions.among(options)
@@ -64,7 +68,7 @@ def convert(
         Chip.load(faultmap, mapping, protect),
         Original(Model.load(model), ConversionOptions.among(options), TaskOptions.among(options)),
     )
-    inputs = chip.files
+    inputs, budget = chip.files, None if protect_budget is None else Budget.parse(protect_budget)
     if data is not None:
         from faqonnx.conversion.holdout import Holdout
         from faqonnx.data.dataset import Dataset
@@ -75,6 +79,13 @@ def convert(
         original.network.model.check_output(output, force=force, inputs=inputs)
     path = None if output is None else Path(output)
     notes = chip.mapping.notes + chip.float_notes(original.network.weights)
+    chip = spend(budget, original, chip, progress)
+    if budget:
+        weights, placed = original.network.weights, chip.place(original.network.weights)
+        spent = sum(weight.bytes for weight in weights if weight.name not in placed)
+        notes.append(
+            f"The protected layers were chosen by their harm, and take {spent:,} of {budget.bytes_for(weights):,} bytes."
+        )
     model_name, data_name = original.network.model.name, original.holdout.dataset.name if original.holdout else ""
     result = convert_for(original, chip, method, path, in_place=True, fidelity=fidelity, progress=progress)
     return replace(result, model_name=model_name, data_name=data_name, notes=[*notes, *result.notes])
@@ -93,12 +104,20 @@ def convert_for(
     """Convert an original for one chip. The last use of an original may be `in_place`, which saves a copy of the model."""
     job = _Job.of(original, chip, progress)
     before = job.likeness(original.network.model, on_chip=True) if fidelity else None
+    if plan := plan_widening(original, chip, method):
+        original = original.widened(plan)
+        job = _Job.of(original, chip, progress)
     if method == "calibrated":
         result = _better_with_or_without_data(job, output)
     else:
         result = _rewrite(
             job, method, original.network if in_place and not original.is_fitted(method) else job.copy(), output
         )
+    if plan:
+        widths = (
+            f"{len(plan):,} layers are written as int16, at opset 21 or later, to use the whole range of the cells."
+        )
+        result = replace(result, notes=[*result.notes, widths])
     if before is None:
         return result
     after = result.held_back or job.likeness(result.model, on_chip=False)  # every weight reads back now
@@ -167,6 +186,7 @@ def _provenance(draft: Draft, chip: Chip, source_sha256: str) -> Provenance:
         protected=[weight.name for weight in draft.network.weights if weight.name not in draft.cells],
         reordered=draft.channels_moved > 0,
         keep=draft.original.options.kept,
+        covers=list(chip.faultmap.joined),
     )
 
 

@@ -43,7 +43,7 @@ class _Writer:
             draft.fixed_scales.discard(leader.name)
             stored = stored_with(leader, leader.storage.read(), choice.codes)
             seen = {layer: apply(layer.steps, stored) for layer in layers}
-            if all(np.array_equal(draft.cells[layer.name].read_back(codes), codes) for layer, codes in seen.items()):
+            if not any(draft.cells[layer.name].misread(codes).any() for layer, codes in seen.items()):
                 for layer, codes in seen.items():
                     blocks = choice.blocks and retied(choice.blocks, layer)
                     note = choice.note if layer is leader else f"it shares its weights and cells with {leader.name}"
@@ -84,7 +84,9 @@ class _Writer:
     def _choose(self, layer: Layer) -> Choice | None:
         """Return None if the layer stays as it is stored."""
         codes = self._draft.codes(layer)
-        choice = self._chooser.choose(layer, codes, self._draft.cells[layer.name])
+        cells = self._draft.cells[layer.name].aimed_at(codes)
+        choice = self._chooser.choose(layer, codes, cells)
+        choice = choice._replace(codes=cells.settled(choice.codes))
         self._report(layer, codes, choice)
         return choice if layer.name in self._draft.pending or not np.array_equal(codes, choice.codes) else None
 

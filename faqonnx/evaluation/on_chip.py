@@ -1,6 +1,8 @@
 """A model with the weights that a chip with stuck bits reads."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,10 @@ from faqonnx.base.weight import Array
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.unknown import UnknownFaults
+from faqonnx.evaluation.evaluator import Evaluator
 from faqonnx.evaluation.recorded import recorded_hardware
+from faqonnx.evaluation.scores import Scores
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.layer import Layer
@@ -22,6 +27,19 @@ def on_chip(network: Network, chip: Chip, provider: str = CPU) -> Session:
     return Session.exact(network.model, read_back(network, chip), provider=provider)
 
 
+def score_draws(
+    evaluator: Evaluator, network: Network, chip: Chip, unknown: UnknownFaults, provider: str = CPU, **how: Any
+) -> list[Scores]:
+    """Score the model on the chip, or on each draw of its unknown faults, the worst first. `how` goes to the evaluator."""
+    draws = [evaluator.score(on_chip(network, each, provider), **how) for each in unknown.chips(chip)]
+
+    def rank(scores: Scores) -> tuple[int, int, float]:
+        loss = draws[0].headline.points_lost(scores.headline.value) if scores.figures else 0
+        return scores.samples, -scores.nan_samples, -math.inf if math.isnan(loss) else -loss
+
+    return sorted(draws, key=rank) if draws[1:] else draws
+
+
 def read_back(network: Network, chip: Chip) -> Change:
     """Gives each layer the codes that the chip reads for it."""
     network.require_weights()
@@ -32,7 +50,7 @@ def read_back(network: Network, chip: Chip) -> Change:
             return None
         codes = layer.codes()
         placed[layer.name].require_fit(codes)
-        read = placed[layer.name].cells(chip.faultmap).read_back(codes)
+        read = placed[layer.name].read_back(codes, chip.faultmap, chip.actual or chip.faultmap)
         return None if np.array_equal(read, codes) else read
 
     return change
@@ -44,6 +62,6 @@ def recorded_chip(
     """The chip, with the hardware that the model records wherever none is given, and notes that say so."""
     layout, patterns, notes = recorded_hardware(model, mapping, protect)
     chip, record = Chip.load(faultmap, layout, patterns), Provenance.read(model)
-    if record and record.faultmap_sha256 != chip.faultmap.digest:
+    if record and chip.faultmap.digest not in (record.faultmap_sha256, *record.covers):
         notes.append(f"The model was converted for another fault map, that of {record.chip}.")
     return chip, notes

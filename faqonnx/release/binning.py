@@ -9,16 +9,18 @@ from faqonnx.base.results import plain
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.compiler.command import Compiler
+from faqonnx.conversion.harm import spend
 from faqonnx.conversion.options import Method
 from faqonnx.conversion.pipeline import convert_for
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.network import find_network
-from faqonnx.release.checks import check_weights, problems_of, status_of
+from faqonnx.release.checks import check_weights, problems_of, status_of, worst_of
 from faqonnx.release.chip_evaluator import ChipEvaluator, Treatment
 from faqonnx.release.gate_settings import GateSettings
 from faqonnx.release.image_checks import check_image, check_without_image
 from faqonnx.release.lot import ChipResult, Shipment
+from faqonnx.release.lot_maps import cumulative
 
 _SHIPPING = ("passed", "unchecked")
 
@@ -28,7 +30,7 @@ class Job(NamedTuple):
 
     place: int  # in the manifest
     row: ChipResult
-    faultmap: FaultMap
+    faultmaps: list[FaultMap]
     earlier: Model | None  # the artifact that an earlier run shipped for this chip
 
 
@@ -61,16 +63,28 @@ class Binner:
             self.settings.limits.check(self.chips.fault_free)
 
     def bin(self, job: Job) -> tuple[int, ChipResult, Shipment | None]:
-        """The chip's place and row, and what it ships with, if it may."""
-        chip = Chip(job.faultmap, self.settings.mapping, self.settings.protect)
+        """The chip's place and row, and what it ships with, if it may. Its voltages are tried from the lowest up."""
+        row = job.row
         try:
-            row, model = self._judged(job, chip) if self.chips.evaluator else self._unchecked(job.row, chip)
-            row, image = self._compiled(row, model, chip) if row.status in _SHIPPING else (row, None)
-        except UnusableCellError as error:
-            return job.place, replace(job.row, status="failed", method=self.method, reason=str(error)), None
+            for faultmap in cumulative(job.faultmaps):
+                row, shipment = self._at(job, faultmap)
+                if shipment:
+                    return job.place, replace(row, voltage=faultmap.voltage), shipment
         except InputError as error:
-            return job.place, replace(job.row, error=str(error)), None
-        return job.place, row, Shipment(model, image) if row.status in _SHIPPING else None
+            row = replace(job.row, error=str(error))
+        return job.place, row, None
+
+    def _at(self, job: Job, faultmap: FaultMap) -> tuple[ChipResult, Shipment | None]:
+        original, row = self.chips.original, replace(job.row, rate=faultmap.rate)
+        try:
+            chip = spend(self.settings.budget, original, Chip(faultmap, self.settings.mapping, self.settings.protect))
+            row, model = self._judged(row, job.earlier, chip) if self.chips.evaluator else self._unchecked(row, chip)
+        except UnusableCellError as error:
+            return replace(row, status="failed", method=self.method, reason=str(error)), None
+        if self.settings.budget and (record := Provenance.read(model)):
+            row = replace(row, protected=",".join(record.protected))
+        row, image = self._compiled(row, model, chip) if row.status in _SHIPPING else (row, None)
+        return row, Shipment(model, image) if row.status in _SHIPPING else None
 
     def _compiled(self, row: ChipResult, model: Model, chip: Chip) -> tuple[ChipResult, bytes | None]:
         """The last step for a chip that has passed so far: its image must pass too."""
@@ -93,19 +107,22 @@ class Binner:
             far_from_original=fidelity is not None and fidelity.after.is_far,
         ), conversion.model
 
-    def _judged(self, job: Job, chip: Chip) -> tuple[ChipResult, Model]:
-        model = job.earlier if job.earlier and self.chips.original.would_make(job.earlier, chip, self.method) else None
-        row = self._gated(job.row, model, chip) if model else None
+    def _judged(self, start: ChipResult, earlier: Model | None, chip: Chip) -> tuple[ChipResult, Model]:
+        model = earlier if earlier and self.chips.original.would_make(earlier, chip, self.method) else None
+        row = self._gated(start, model, chip) if model else None
         if model is None or row is None or not row.passed:
             model = self.chips.treat(chip, self.method)
-            row = self._gated(job.row, model, chip)
+            row = self._gated(start, model, chip)
         passes_nearest = row.passed if self.method == "nearest" else self._would_pass(chip, "nearest")
         return replace(row, passes_unconverted=self._would_pass(chip, "none"), passes_nearest=passes_nearest), model
 
     def _gated(self, row: ChipResult, model: Model, chip: Chip) -> ChipResult:
-        scores = self.chips.score(model, chip)
-        checks = [check_weights(find_network(model), chip)[0], *self.settings.limits.check(scores)]
-        status, values, record = status_of(checks), scores.values, Provenance.read(model)
+        draws = self.chips.score(model, chip, self.settings.unknown)
+        checks = [
+            check_weights(find_network(model), chip)[0],
+            *worst_of([self.settings.limits.check(each) for each in draws]),
+        ]
+        status, values, record = status_of(checks), draws[0].values, Provenance.read(model)
         needed = [check.samples_needed for check in checks if check.undecided]
         return replace(
             row,
@@ -125,5 +142,6 @@ class Binner:
         """Whether a simpler treatment meets the limits, which is only for comparing yields."""
         expected = self.chips.fault_free
         assert expected
-        scores = self.chips.score(self.chips.treat(chip, treatment), chip, self.settings.limits.most_wrong(expected))
-        return scores.samples == expected.samples and status_of(self.settings.limits.check(scores)) == "passed"
+        limits, model = self.settings.limits, self.chips.treat(chip, treatment)
+        draws = self.chips.score(model, chip, self.settings.unknown, limits.most_wrong(expected))
+        return all(each.samples == expected.samples and status_of(limits.check(each)) == "passed" for each in draws)

@@ -8,12 +8,14 @@ import numpy as np
 
 from faqonnx.base.errors import InputError, listing
 from faqonnx.chip.chip import Chip
+from faqonnx.conversion.harm import Budget
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.contents import contents_digest
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.network import Network
 
 Status = Literal["passed", "failed", "undecided"]
+_WORST_FIRST = ("failed", "undecided", "passed")
 NO_LIMIT = "no limit"
 
 
@@ -54,6 +56,15 @@ def status_of(checks: Sequence[Check]) -> Status:
     return "failed" if "failed" in found else "undecided" if "undecided" in found else "passed"
 
 
+def worst_of(draws: Sequence[Sequence[Check]]) -> list[Check]:
+    """Return each check as it came out in the draw in which it did worst. Of equal ones, the earlier draw's is taken."""
+    by_name: dict[tuple[str, str], Check] = {}
+    for check in (check for checks in draws for check in checks):
+        key = check.name, check.limit
+        by_name[key] = min(by_name.get(key, check), check, key=lambda each: _WORST_FIRST.index(each.status))
+    return list(by_name.values())
+
+
 def problems_of(checks: Sequence[Check]) -> str:
     """Why the verdict is not a pass."""
     status = status_of(checks)
@@ -67,7 +78,7 @@ def check_weights(network: Network, chip: Chip) -> tuple[Check, list[LayerCheck]
     for layer in network.layers:
         if placement := placed.get(layer.name):
             codes, format = layer.codes(), placement.format
-            wrong = placement.cells(chip.faultmap).read_back(codes) != codes
+            wrong = placement.cells(chip.faultmap).misread(codes)
             if (format.low, format.high) != (layer.weight.format.low, layer.weight.format.high):
                 wrong |= (codes < format.low) | (codes > format.high)
             layers.append(LayerCheck(layer.name, codes.size, int(np.count_nonzero(wrong))))
@@ -88,13 +99,28 @@ def check_weights(network: Network, chip: Chip) -> tuple[Check, list[LayerCheck]
     return check, layers
 
 
+def check_budget(budget: Budget, network: Network, protected: list[str]) -> Check:
+    room, spent = (
+        budget.bytes_for(network.weights),
+        sum(each.bytes for each in network.weights if each.name in protected),
+    )
+    return Check(
+        name="protected layers fit",
+        passed=spent <= room,
+        figure=f"{spent:,} bytes",
+        limit=f"at most {room:,}",
+        value=spent,
+        problem="" if spent <= room else f"its protected layers take {spent:,} bytes, and the budget is {room:,}",
+    )
+
+
 def check_hardware(record: Provenance, chip: Chip, protected: list[str]) -> list[Check]:
     """Check that the artifact was made for the gate's hardware. A map is known by its content, not by its file's name."""
     faultmap, mapping = chip.faultmap, chip.mapping
     return [
         _same(
             "recorded chip",
-            record.faultmap_sha256 == faultmap.digest and faultmap.chip_id in (None, record.chip),
+            faultmap.digest in (record.faultmap_sha256, *record.covers) and faultmap.chip_id in (None, record.chip),
             recorded=f"{record.chip} ({record.faultmap_sha256[:8]})",
             found=f"{faultmap.name} ({faultmap.digest[:8]})",
             problem="it was converted for another fault map",

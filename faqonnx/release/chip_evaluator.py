@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from faqonnx.chip.chip import Chip
+from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.conversion.holdout import Holdout
 from faqonnx.conversion.options import ConversionOptions, Method
 from faqonnx.conversion.original import Original
@@ -13,7 +14,7 @@ from faqonnx.data.dataset import Dataset
 from faqonnx.data.fingerprints import require_unfitted
 from faqonnx.data.signature import Signature
 from faqonnx.evaluation.evaluator import Evaluator
-from faqonnx.evaluation.on_chip import on_chip
+from faqonnx.evaluation.on_chip import score_draws
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.graph.model import Model
@@ -66,10 +67,10 @@ class ChipEvaluator:
     def treat(self, chip: Chip, treatment: Treatment) -> Model:
         return self.model if treatment == "none" else convert_for(self.original, chip, treatment).model
 
-    def score(self, model: Model, chip: Chip, most_wrong: int | None = None) -> Scores:
-        """The model's scores with the weights that the chip reads."""
+    def score(self, model: Model, chip: Chip, unknown: UnknownFaults, most_wrong: int | None = None) -> list[Scores]:
+        """The model's scores with the weights that the chip reads, for each draw of unknown faults, the worst first."""
         assert self.evaluator
-        return self.evaluator.score(on_chip(find_network(model), chip), most_wrong=most_wrong)
+        return score_draws(self.evaluator, find_network(model), chip, unknown, most_wrong=most_wrong)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "original"}

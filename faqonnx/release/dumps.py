@@ -15,7 +15,12 @@ from faqonnx.graph.weights.network import Network
 
 
 def export_buffers(
-    network: Network, placed: dict[Layer, Placement], folder: Path, force: bool, inputs: list[Path | None]
+    network: Network,
+    placed: dict[Layer, Placement],
+    chip: FaultMap | None,
+    folder: Path,
+    force: bool,
+    inputs: list[Path | None],
 ) -> None:
     """Write one .npz file for each layer, with the addresses and bytes of its weights."""
     make_folder(folder)
@@ -27,7 +32,7 @@ def export_buffers(
     for path in paths.values():
         check_output(path, force=force, inputs=inputs)
     for layer, path in paths.items():
-        arrays = BufferImage.of(placed[layer], layer.codes()).arrays() | {
+        arrays = BufferImage.of(placed[layer], layer.codes(), faultmap=chip).arrays() | {
             "layer": np.array(layer.name),
             "version": np.array(1),
         }
@@ -44,7 +49,8 @@ def compare_dump(placed: dict[Layer, Placement], path: Path, fill: int, chip: Fa
     with blame(f"Cannot read the dump {path}", "Give a file of the buffer's raw bytes.", OSError, ValueError):
         dump = np.memmap(path, np.uint8, "r")
     comparisons = [
-        BufferImage.of(placement, layer.codes()).compare(dump, fill, chip) for layer, placement in placed.items()
+        BufferImage.of(placement, layer.codes(), faultmap=chip).compare(dump, fill, chip)
+        for layer, placement in placed.items()
     ]
     if not any(comparison.compared for comparison in comparisons):
         raise InputError(f"No weight of these layers lies within the dump {path}. Check --layers and --fill.")

@@ -12,12 +12,13 @@ from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.evaluation.estimates import Interval
 from faqonnx.evaluation.evaluator import Evaluator, Runner
 from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.on_chip import on_chip, recorded_chip
+from faqonnx.evaluation.on_chip import recorded_chip, score_draws
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.graph.halves import SplitSource, load_whole, on_device
@@ -39,6 +40,9 @@ class Evaluation(Result):
     protected: list[str]
     float_layers: list[str]
     notes: list[str]
+    draws: list[dict[str, float]] = field(
+        default_factory=list
+    )  # the figures of each draw of unknown faults, worst first
     model_name: str = field(default="", repr=False)
     reference_name: str = field(default="", repr=False)
     data_name: str = field(default="", repr=False)
@@ -93,7 +97,7 @@ class Evaluation(Result):
         return super().json_keys() | self.named("figures", "intervals", "agreement", "cosine", "sqnr_db") | by_label
 
 
-@public(DataOptions, TaskOptions)
+@public(DataOptions, TaskOptions, UnknownFaults)
 def evaluate(
     model: SplitSource,
     data: DataSource,
@@ -114,22 +118,26 @@ def evaluate(
 
     A split model is a folder, or a head with its `tail`; faults reach only the head.
     `feature_faults` is one fault, in the keys of a campaign. `mapping` and `protect` default to what a converted model records.
-    The further `options` are those of `DataOptions` and `TaskOptions`.
+    The further `options` are those of `DataOptions`, `TaskOptions` and `UnknownFaults`.
     """
     provider, dataset = find_provider(provider), Dataset.open(data, DataOptions.among(options))
     network, notes = on_device(load_whole(model, tail)), list[str]()
-    chip, protected = None, list[str]()
+    chip, protected, unknown = None, list[str](), UnknownFaults.among(options)
+    if unknown.count and feature_faults is not None:
+        raise InputError("--feature-faults is one fault on a known chip. Leave out --unknown-rate.")
     if faultmap is not None:
         chip, notes = recorded_chip(network.model, faultmap, mapping, protect)
         notes += chip.float_notes(network.weights)
         placed = chip.place(network.weights) if network.layers else {}
         protected = [layer.name for layer in network.layers if layer.name not in placed]
-    elif mapping is not None or protect:
-        raise InputError("--mapping and --protect describe a faulty chip, but none is given. Add --faultmap.")
+    elif mapping is not None or protect or unknown.count:
+        raise InputError(
+            "--mapping, --protect and --unknown-rate describe a faulty chip, but none is given. Add --faultmap."
+        )
 
-    runner: Runner
+    runner: Runner | None
     if feature_faults is None:
-        runner = on_chip(network, chip, provider) if chip else Session.exact(network.model, provider=provider)
+        runner = None if chip else Session.exact(network.model, provider=provider)
     elif provider != CPU:
         raise InputError("--feature-faults runs on the CPU. Leave out --provider.")
     else:
@@ -142,9 +150,13 @@ def evaluate(
         notes.append(hit if flips else "One bit of one weight is faulty.")
 
     original = None if reference is None else Session.exact(load_whole(reference), provider=provider)
-    scores = Evaluator(network.model, dataset, original, TaskOptions.among(options), batch_size=batch_size).score(
-        runner, progress
-    )
+    evaluator = Evaluator(network.model, dataset, original, TaskOptions.among(options), batch_size=batch_size)
+    if runner:
+        draws = [evaluator.score(runner, progress)]
+    else:
+        assert chip
+        draws = score_draws(evaluator, network, chip, unknown, provider, progress=progress)
+    scores = draws[0]
     if not scores.figures:
         raise InputError(
             f"{dataset.name} has no labels to judge by. Add labels, or compare with the original: --reference."
@@ -162,7 +174,8 @@ def evaluate(
         mapping=chip.mapping.name if chip else None,
         protected=protected,
         float_layers=network.float_layers,
-        notes=notes + scores.notes + dataset.notes,
+        notes=notes + unknown.notes + scores.notes + dataset.notes,
+        draws=[each.values for each in draws] if unknown.count else [],
     )
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from faqonnx import __version__
 from faqonnx.base.digests import settings_digest
-from faqonnx.base.errors import InputError
+from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.compiler.command import Compiler
 from faqonnx.conversion.options import ConversionOptions, Method, choose_method
 from faqonnx.data.dataset import Dataset, DataSource
@@ -27,7 +28,8 @@ from faqonnx.release.chip_evaluator import ChipEvaluator
 from faqonnx.release.gate_settings import GateSettings
 from faqonnx.release.image_checks import image_notes
 from faqonnx.release.limits import Limits
-from faqonnx.release.lot import ChipResult, ChipStatus, Lot, file_stem
+from faqonnx.release.lot import ChipResult, ChipStatus, Lot
+from faqonnx.release.lot_maps import find_chips
 from faqonnx.runtime.workers import Workers
 
 
@@ -48,6 +50,16 @@ class Fleet(Result):
     notes: list[str]
     fault_free: Scores | None = field(repr=False)  # the original's scores, if there is data
     data_name: str = field(default="", repr=False)
+    voltages: list[float] = field(default_factory=list)  # at which any chip was tested
+
+    @property
+    def yield_by_voltage(self) -> list[dict[str, float]]:
+        """For each voltage, the share of all chips that were shown to pass at it or at a lower one."""
+        lowest = [chip.voltage for chip in self.chips if chip.passed and chip.voltage]
+        return [
+            {"voltage": voltage, "yield": sum(each <= voltage for each in lowest) / len(self.chips)}
+            for voltage in (self.voltages if self.samples else [])
+        ]
 
     def count(self, status: ChipStatus) -> int:
         return sum(chip.status == status for chip in self.chips)
@@ -85,14 +97,14 @@ class Fleet(Result):
         return self.status == "passed"
 
     def json_keys(self) -> dict[str, Any]:
-        outcome = self.named("passed", "status", "yields", "errors", "undecided") | {
+        outcome = self.named("passed", "status", "yields", "yield_by_voltage", "errors", "undecided") | {
             "task": self.fault_free.task.name if self.fault_free else None,
             "fault_free": self.fault_free.values if self.fault_free else {},
         }
         return outcome | self.named("method", "samples", "limits", "min_yield", "digests", "notes", "chips")
 
 
-@public(ConversionOptions, Limits, DataOptions, TaskOptions)
+@public(ConversionOptions, Limits, DataOptions, TaskOptions, UnknownFaults)
 def fleet(
     model: ModelSource,
     faultmaps: Sequence[FaultMap | PathLike],
@@ -104,6 +116,7 @@ def fleet(
     calibration_data: DataSource | None = None,
     mapping: Mapping | PathLike | None = None,
     protect: str | Sequence[str] | None = None,
+    protect_budget: str | int | None = None,
     config: PathLike | None = None,
     compile: str | None = None,
     section: str | None = None,
@@ -117,11 +130,15 @@ def fleet(
     """Convert the model for each chip, and write the artifacts that pass the gate on `data` into `folder`.
 
     The method is `calibrated` with `calibration_data` and `balanced` without. A folder among `faultmaps` stands for its
-    .npz files. A rerun does only the chips that are not finished, or whose map, model or settings have changed.
+    .npz files, nested ones too. A chip with maps at several voltages gets the lowest at which it passes.
+    A rerun does only the chips that are not finished, or whose map, model or settings have changed.
     With `compile`, `section` and `timeout`, as for `learn_mapping`, each artifact's image is checked and kept too.
-    The further `options` are those of `ConversionOptions`, `Limits`, `DataOptions` and `TaskOptions`.
+    The further `options` are those of `ConversionOptions`, `Limits`, `DataOptions`, `TaskOptions` and `UnknownFaults`.
     """
-    settings, conversion = GateSettings.load(config, mapping, protect, options), ConversionOptions.among(options)
+    settings, conversion = (
+        GateSettings.load(config, mapping, protect, options | {"protect_budget": protect_budget}),
+        ConversionOptions.among(options),
+    )
     method = choose_method(method, has_data=calibration_data is not None, option="--calibration-data")
     _require_purpose(settings.limits, min_yield, has_data=data is not None)
     if folder is None:
@@ -129,9 +146,8 @@ def fleet(
     if section and compile is None:
         raise InputError("--section names a part of an image, but there is none. Add --compile.")
     compiler = None if compile is None else Compiler(compile, section or settings.mapping.section, timeout)
-    pool, sources = Workers(workers, scheduler), _expand(faultmaps)
-    results = [_identify(source) for source in sources]
-    _refuse_namesakes(results)
+    pool, tested = Workers(workers, scheduler), find_chips(faultmaps)
+    results = [chip.row for chip in tested]
 
     reading = DataOptions.among(options)
     dataset = None if data is None else Dataset.open(data, reading)
@@ -140,7 +156,7 @@ def fleet(
         Model.load(model), dataset, calibration, conversion, settings.judging, remote=bool(scheduler)
     )
     binner = Binner(chips, settings, method, compiler)
-    binner.check_settings(next((source for source, row in zip(sources, results, strict=True) if not row.error), None))
+    binner.check_settings(next((chip.sources[0] for chip in tested if not chip.row.error), None))
     digests = {
         "model": chips.original.digest,
         "mapping": settings.mapping.digest,
@@ -150,7 +166,14 @@ def fleet(
     identity = [digests, settings.protect, settings.limits, method, conversion.reorder, conversion.kept, __version__]
     identity += [chips.judging, chips.fault_free.task.identity if chips.fault_free else None]
     identity += [[compiler.command, compiler.section]] if compiler else []
-    notes = [*settings.mapping.notes, *image_notes(settings.mapping, "--compile", checked=bool(compiler))]
+    identity += [settings.unknown, settings.budget] if settings.unknown.count or settings.budget else []
+    notes = [
+        *settings.unknown.notes,
+        *settings.mapping.notes,
+        *image_notes(settings.mapping, "--compile", checked=bool(compiler)),
+    ]
+    if retested := [chip.row.chip for chip in tested if len(chip.sources) > max(len(chip.voltages), 1)]:
+        notes.append(f"Maps of one chip and one voltage were joined, as retests: {listing(retested)}.")
     if compiler and dataset:
         notes.append(
             "The yields without conversion and with nearest rest on the weights alone: those were not compiled."
@@ -171,7 +194,9 @@ def fleet(
         def jobs() -> Iterator[Job]:
             for place in waiting:
                 row = results[place]
-                yield Job(place, row, FaultMap.load(sources[place]), lot.earlier_artifact(row.chip))
+                yield Job(
+                    place, row, [FaultMap.load(each) for each in tested[place].sources], lot.earlier_artifact(row.chip)
+                )
 
         for done, (place, row, shipment) in enumerate(pool.run(Binner.bin, binner, jobs()), 1):
             results[place] = row if row.error else lot.store(row, shipment)
@@ -190,6 +215,7 @@ def fleet(
             strays=lot.strays(results),
             notes=notes + [note for each in (*given, chips.fault_free) if each for note in each.notes],
             fault_free=chips.fault_free,
+            voltages=sorted({voltage for chip in tested for voltage in chip.voltages}),
         )
         lot.finish(results, outcome.to_json())
     return outcome
@@ -201,37 +227,3 @@ def _require_purpose(limits: Limits, min_yield: float | None, *, has_data: bool)
         raise InputError("Say when a chip is good enough, with --max-drop or another limit. Or leave out --data.")
     if min_yield is not None and not (has_data and 0 <= min_yield <= 1):
         raise InputError("--min-yield takes a share from 0 to 1, and needs --data and a limit.")
-
-
-def _expand(faultmaps: Sequence[FaultMap | PathLike]) -> list[FaultMap | PathLike]:
-    """A folder stands for its .npz files, in the same order on every system."""
-    sources: list[FaultMap | PathLike] = []
-    for source in [faultmaps] if isinstance(faultmaps, str | Path) else faultmaps:
-        if isinstance(source, FaultMap):
-            sources.append(source)
-        elif Path(source).is_dir():
-            sources += sorted(Path(source).glob("[!.]*.[nN][pP][zZ]"), key=lambda path: path.name)
-        elif not Path(source).name.startswith("._"):  # macOS puts one beside each file on a foreign disk
-            sources.append(source)
-    if not sources:
-        raise InputError("There are no chips. Give fault maps, or a folder of them.")
-    return sources
-
-
-def _identify(source: FaultMap | PathLike) -> ChipResult:
-    try:
-        faultmap = FaultMap.load(source)
-    except InputError as error:
-        return ChipResult(Path(str(source)).stem, str(source), error=str(error))
-    return ChipResult(faultmap.name, str(faultmap.path or ""), faultmap.digest, faultmap.rate)
-
-
-def _refuse_namesakes(results: list[ChipResult]) -> None:
-    """Names that only some file systems tell apart are refused too."""
-    seen: dict[str, ChipResult] = {}
-    for result in results:
-        if (other := seen.setdefault(file_stem(result.chip).casefold(), result)) is not result:
-            raise InputError(
-                f"Two chips are named {result.chip}: {other.faultmap} and {result.faultmap}. Give each its own"
-                " file name or chip_id; if they are retests of one chip, join them with `faultmap merge`."
-            )

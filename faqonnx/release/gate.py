@@ -9,10 +9,12 @@ from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
+from faqonnx.base.selection import literal_pattern
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.compiled import CompiledImage
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.data.options import DataOptions
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model, ModelSource
@@ -22,11 +24,13 @@ from faqonnx.release.checks import (
     Check,
     LayerCheck,
     Status,
+    check_budget,
     check_contents,
     check_hardware,
     check_weights,
     problems_of,
     status_of,
+    worst_of,
 )
 from faqonnx.release.gate_settings import GateSettings
 from faqonnx.release.image_checks import check_image, check_without_image, image_notes
@@ -85,13 +89,14 @@ class Verdict(Result):
         }
 
 
-@public(Limits, DataOptions, TaskOptions)
+@public(Limits, DataOptions, TaskOptions, UnknownFaults)
 def gate(
     model: ModelSource,
     faultmap: FaultMap | PathLike,
     *,
     mapping: Mapping | PathLike | None = None,
     protect: str | Sequence[str] | None = None,
+    protect_budget: str | int | None = None,
     reference: ModelSource | None = None,
     data: "DataSource | None" = None,
     image: PathLike | None = None,
@@ -102,14 +107,14 @@ def gate(
 ) -> Verdict:
     """Check that an artifact may ship on one chip.
 
-    The further `options` are those of `Limits`, `DataOptions` and `TaskOptions`. The hardware comes from the arguments or
-    `config`, never from the artifact.
+    The further `options` are those of `Limits`, `DataOptions`, `TaskOptions` and `UnknownFaults`. The hardware comes from the
+    arguments or `config`, never from the artifact. Only within a `protect_budget` may the artifact say what is protected.
 
     `image` is the compiled file that ships, and `section` the part of it that is loaded, if it is an ELF file.
 
     A check that fails, or that the data leaves undecided, is a result. Input that cannot be judged raises InputError.
     """
-    settings = GateSettings.load(config, mapping, protect, options)
+    settings = GateSettings.load(config, mapping, protect, options | {"protect_budget": protect_budget})
     wanted = settings.limits
     wanted.require_inputs(data=data is not None, reference=reference is not None)
     if reference is not None and data is None:
@@ -117,10 +122,15 @@ def gate(
     if section and image is None:
         raise InputError("--section names a part of an image, but there is none. Add --image.")
     chip, network = Chip.load(faultmap, settings.mapping, settings.protect), find_network(Model.load(model))
+    record = Provenance.read(network.model)
+    if settings.budget and record:
+        chip = replace(chip, protect=(*chip.protect, *map(literal_pattern, record.protected)))
     read_back, layers = check_weights(network, chip)
     checked = {layer.name for layer in layers}
     protected = [layer.name for layer in network.layers if layer.name not in checked]
-    record, checks, notes = Provenance.read(network.model), [read_back], chip.mapping.notes
+    checks, notes = [read_back], chip.mapping.notes
+    if settings.budget:
+        checks.append(check_budget(settings.budget, network, protected))
     if record:
         checks += check_hardware(record, chip, protected)
     if not record or not record.contents_sha256:
@@ -147,7 +157,7 @@ def gate(
 
     from faqonnx.data.dataset import Dataset
     from faqonnx.evaluation.evaluator import Evaluator
-    from faqonnx.evaluation.on_chip import on_chip
+    from faqonnx.evaluation.on_chip import score_draws
     from faqonnx.runtime.session import Session
 
     original = None if reference is None else Model.load(reference)
@@ -159,10 +169,11 @@ def gate(
     evaluator = Evaluator(network.model, dataset, Session.exact(original) if original else None, settings.judging)
     if original and settings.judging.metric:
         wanted.require_met_by_original(evaluator.score_reference())
-    scores = evaluator.score(on_chip(network, chip), progress, digest=True)
+    draws = score_draws(evaluator, network, chip, settings.unknown, progress=progress, digest=True)
+    scores = draws[0]
     return replace(
         verdict,
-        checks=checks + wanted.check(scores),
+        checks=checks + worst_of([wanted.check(each) for each in draws]),
         samples=scores.samples,
         scores=scores,
         limits=wanted,
@@ -171,5 +182,5 @@ def gate(
         data_sha256=evaluator.digest,
         reference_sha256=original.file_digest() if original else None,
         accuracy_checked=bool(wanted.requirements),
-        notes=notes + scores.notes + evaluator.dataset.notes,
+        notes=notes + settings.unknown.notes + scores.notes + evaluator.dataset.notes,
     )

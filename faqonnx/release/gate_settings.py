@@ -10,6 +10,8 @@ from faqonnx.base.files import PathLike
 from faqonnx.base.settings import read_toml, validated
 from faqonnx.base.text import split_list
 from faqonnx.chip.mapping.mapping import PRESETS, Mapping
+from faqonnx.chip.unknown import UnknownFaults
+from faqonnx.conversion.harm import Budget
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.release.limits import Limits, split_limits
 from faqonnx.release.requirement import Requirement
@@ -23,6 +25,8 @@ class GateSettings:
     protect: tuple[str, ...]
     limits: Limits
     judging: TaskOptions
+    unknown: UnknownFaults
+    budget: Budget | None  # of the fault-free memory, if each artifact chooses what to keep there
 
     @classmethod
     def load(
@@ -45,11 +49,15 @@ class GateSettings:
         limits = Limits.among(keys)
         if "confidence" in keys and not limits.requirements:
             raise InputError("--confidence has no limit to apply to. Add one, such as --max-drop.")
+        if (unknown := UnknownFaults.among(keys)).count and not limits.requirements:
+            raise InputError("Unknown faults are judged by their effect on the outputs. Add --data and a limit.")
         return cls(
             mapping=Mapping.load(mapping or keys.get("mapping")),
             protect=tuple(split_list(keys.get("protect", ()) if protect is None else protect)),
             limits=limits,
             judging=TaskOptions.among(keys),
+            unknown=unknown,
+            budget=Budget.parse(keys["protect_budget"]) if "protect_budget" in keys else None,
         )
 
 
@@ -58,6 +66,12 @@ def _read_config(path: Path) -> dict[str, Any]:
 
     known: dict[str, Any] = {limit.name: (float, None) for limit in (*fields(Limits), *fields(TaskOptions))}
     known |= {"require": (list[str] | str, ""), **dict.fromkeys(("task", "metric", "channels"), (str, ""))}
+    known |= {
+        "unknown_rate": (float, 0),
+        "draws": (int, 0),
+        "unknown_seed": (int, 0),
+        "protect_budget": (int | str, ""),
+    }
     schema = create_model(
         "Gate", __config__=ConfigDict(extra="forbid"), mapping=(str, ""), protect=(list[str] | str, ""), **known
     )

@@ -18,6 +18,11 @@ from faqonnx.release.checks import Check
 def check_image(image: CompiledImage, network: Network, chip: Chip) -> list[Check]:
     """The image's first byte lies at the mapping's `base`. All of it lies in the faulty memory, unless `weights_only`."""
     mapping, placed, capacity = chip.mapping, chip.place(network.weights), chip.faultmap.stuck0.size
+    if not all(placement.holds_bytes for placement in placed.values()):
+        raise InputError(
+            f"The memory of the mapping {mapping.name} holds levels or check bits, which no compiled image has. Compare a dump"
+            " of it with `faqonnx inspect --dump`."
+        )
     if take_turns(placed.values()) or any(placement.fills().any() for placement in placed.values()):
         raise InputError(
             f"In the mapping {mapping.name}, weights take turns in the same bytes, so it describes no image."

@@ -8,14 +8,20 @@ from pathlib import Path
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
+from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.base.selection import select_layers
 from faqonnx.base.text import split_list
+from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap, check_buffer
 from faqonnx.chip.mapping.image import Comparison
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement
+from faqonnx.conversion.harm import measure_harm
+from faqonnx.conversion.options import ConversionOptions
+from faqonnx.conversion.original import Original
 from faqonnx.conversion.result import Damage, distance
+from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.recorded import recorded_hardware
 from faqonnx.graph.channels.tracking import find_channels
 from faqonnx.graph.model import Model, ModelSource
@@ -41,11 +47,14 @@ class LayerInspection:
     inputs: int
     format: str
     start: int | None  # the byte offset into the buffer, before any wrap-around; None if the layer is protected
-    bytes: int | None
+    bytes: int | None  # of its weights, without padding
     faulty: int | None = None
     error: float | None = None
     error_nearest: float | None = None
     pinned: str | None = None  # why reordering cannot move some or all of its output channels
+    harm: float | None = (
+        None  # the outputs' error, in power over their own, if this layer alone is faulty and converted
+    )
 
 
 @dataclass(frozen=True)
@@ -83,13 +92,15 @@ def inspect(
     export: PathLike | None = None,
     dump: PathLike | None = None,
     fill: int = 0,
+    harm: bool = True,
     force: bool = False,
+    progress: Progress = silent,
 ) -> Inspection:
     """List a model's layers, their places in the buffer, and the damage that a fault map does to them.
 
     `rows` and `columns` give the buffer if no fault map does. `layers` narrows what is listed, exported and compared.
     `export` is a folder for each layer's addresses and bytes. `dump` is a file of the buffer's content from `fill` on,
-    to compare the model with.
+    to compare the model with. With a fault map, `harm` measures what each layer does to the outputs, which takes a run each.
     """
     network = find_network(Model.load(model))
     layout, protect, notes = recorded_hardware(network.model, mapping, protect)
@@ -107,15 +118,28 @@ def inspect(
         export_buffers(
             network,
             in_buffer,
+            chip,
             Path(export),
             force,
             [*network.model.files, chip.path if chip else None, *layout.address_files],
         )
     record = Provenance.read(network.model)
     pinned = find_channels(network).pinned if network.layers else {}
+    harms: dict[str, float] = {}
+    if harm and chip and in_buffer and not record and not network.refusals and not export and not dump:
+        try:
+            original = Original(network.model, ConversionOptions(), TaskOptions())
+            harms = measure_harm(
+                original, Chip(chip, layout, tuple(protect)), {each.name for each in in_buffer}, progress
+            )
+        except InputError as error:
+            notes.append(f"No harm was measured. {error}")
     return Inspection(
         weights=sum(weight.size for weight in network.weights),
-        layers=[_describe(layer, placed.get(layer.name), chip, pinned.get(layer.name)) for layer in chosen],
+        layers=[
+            replace(_describe(layer, placed.get(layer.name), chip, pinned.get(layer.name)), harm=harms.get(layer.name))
+            for layer in chosen
+        ],
         float_layers=network.float_layers,
         other_integers=_other_integers(network),
         unsupported=[str(refusal) for refusal in network.refusals],
@@ -139,7 +163,7 @@ def _describe(layer: Layer, placement: Placement | None, chip: FaultMap | None, 
         inputs=weight.inputs,
         format=str(weight.format if placement is None else placement.format),
         start=None if placement is None else placement.start,
-        bytes=None if placement is None else placement.length,
+        bytes=None if placement is None else placement.own_bytes,
         pinned=pinned,
     )
     if placement is None or chip is None:

@@ -50,6 +50,8 @@ class ChipResult:
     samples_needed: int | None = None  # to decide an undecided chip
     probe_sqnr_db: float | None = None  # of an unchecked chip's outputs, on made-up inputs
     far_from_original: bool = False  # whether an unchecked chip's outputs are far from the original's
+    voltage: float | None = None  # the lowest at which it passes, if its maps have voltages
+    protected: str | None = None  # the layers that were chosen within a budget, with commas between them
     image: str | None = None  # the artifact as it was compiled and checked
     image_sha256: str | None = None
     figures: dict[str, float | None] = field(default_factory=dict)  # all of its task's, by name

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product, takewhile
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.generate import generate_faultmap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.conversion.options import ConversionOptions
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
@@ -68,7 +70,7 @@ class Sweep(Result):
         return self.named("task", "metric", "fault_free", "samples", "max_drop", "protect", "curves", "notes")
 
 
-@public(ConversionOptions, DataOptions, TaskOptions)
+@public(ConversionOptions, DataOptions, TaskOptions, UnknownFaults)
 def sweep(
     model: ModelSource,
     data: DataSource,
@@ -89,12 +91,16 @@ def sweep(
     """Measure accuracy against fault rate.
 
     Every method runs on the same chips, those of seeds 0 to `seeds` - 1, with and without the `protect` layers. The
-    further `options` are those of `ConversionOptions`, `DataOptions` and `TaskOptions`.
+    further `options` are those of `ConversionOptions`, `DataOptions`, `TaskOptions` and `UnknownFaults`.
     """
     pool, layout, rates = Workers(workers, scheduler), Mapping.load(mapping), sorted(set(rates))
     if not rates or seeds < 1 or not 0 <= max_drop <= 100:
         raise InputError("Give at least one rate, at least one seed, and a drop from 0 to 100 points.")
-    example, *_ = (generate_faultmap(rate, 0, rows=rows, columns=columns) for rate in rates)
+    generate, unknown = (
+        partial(generate_faultmap, rows=rows, columns=columns, cell_bits=layout.cell_bits),
+        UnknownFaults.among(options),
+    )
+    example, *_ = (generate(rate, 0) for rate in rates)
     reading, conversion, judging = (
         DataOptions.among(options),
         ConversionOptions.among(options),
@@ -113,12 +119,12 @@ def sweep(
     treatments: list[Treatment] = ["none", "nearest", "balanced", "calibrated"]
     variants = list(product(dict.fromkeys([(), patterns]), treatments if calibration else treatments[:-1]))
     jobs = (
-        (_Case(protected, treatment, rate, seed), generate_faultmap(rate, seed, rows=rows, columns=columns))
+        (_Case(protected, treatment, rate, seed), generate(rate, seed))
         for rate, seed in product(rates, range(seeds))
         for protected, treatment in variants
     )
     found: dict[_Case, float] = {}
-    for case, value in pool.run(_measure, (chips, layout, headline.name), jobs):
+    for case, value in pool.run(_measure, (chips, layout, unknown, headline.name), jobs):
         found[case] = value
         progress("Sweeping", len(found), len(rates) * seeds * len(variants))
 
@@ -143,7 +149,7 @@ def sweep(
         max_drop=max_drop,
         protect=list(patterns),
         curves=[curve(*variant) for variant in variants],
-        notes=chips.fault_free.notes + dataset.notes + (calibration.notes if calibration else []),
+        notes=unknown.notes + chips.fault_free.notes + dataset.notes + (calibration.notes if calibration else []),
     )
 
 
@@ -168,7 +174,9 @@ class _Case(NamedTuple):
     seed: int
 
 
-def _measure(shared: tuple[ChipEvaluator, Mapping, str], job: tuple[_Case, FaultMap]) -> tuple[_Case, float]:
-    (chips, mapping, figure), (case, faultmap) = shared, job
+def _measure(
+    shared: tuple[ChipEvaluator, Mapping, UnknownFaults, str], job: tuple[_Case, FaultMap]
+) -> tuple[_Case, float]:
+    (chips, mapping, unknown, figure), (case, faultmap) = shared, job
     chip = Chip(faultmap, mapping, case.protected)
-    return case, chips.score(chips.treat(chip, case.treatment), chip).values[figure]
+    return case, chips.score(chips.treat(chip, case.treatment), chip, unknown)[0].values[figure]

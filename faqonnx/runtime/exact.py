@@ -7,8 +7,10 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from faqonnx.base.weight import Array
+from faqonnx.base.errors import InputError
+from faqonnx.base.weight import Array, NumberFormat
 from faqonnx.graph.cut import prune
+from faqonnx.graph.element_types import element_type
 from faqonnx.graph.model import Model
 from faqonnx.graph.protos import type_name
 from faqonnx.graph.scope import set_input
@@ -39,7 +41,9 @@ def exact_copy(
     for storage, layers in storages.items():
         changes = {layer: codes for layer in layers if change and (codes := change(layer)) is not None}
         shift = unsigned and layers[0].node.name not in signed and _may_saturate(layers[0])
-        if changes or shift:
+        if any(_overflows(layer, codes) for layer, codes in changes.items()):
+            _replace_by_floats(storage, {layer: changes.get(layer, layer.codes()) for layer in layers})
+        elif changes or shift:
             _replace_codes(storage, changes, shift)
         for field in layers[0].node.attribute:
             if field.name == "accuracy_level":  # lower levels quantize the activations, each host in its own way
@@ -60,6 +64,25 @@ def _may_saturate(layer: Layer) -> bool:
     if not layer.operand.integer:
         return layer.storage.zero_point_slot is not None
     return not has_signed_left(layer.scope, layer.node, layer.operand)
+
+
+def _overflows(layer: Layer, codes: Array) -> bool:
+    """A crossbar's cells may add up to more than the tensor can hold."""
+    room = NumberFormat.full(layer.weight.format.bits, layer.weight.format.signed)
+    return codes.dtype != room.dtype and not room.low <= codes.min() <= codes.max() <= room.high
+
+
+def _replace_by_floats(storage: Storage, codes: dict[Layer, Array]) -> None:
+    first, operand = next(iter(codes)), np.zeros(storage.operand_shape, np.float32)
+    if storage.code_reader == len(storage.chain) - 1:
+        raise InputError(
+            f"Layer {first.name}: the chip reads values that {first.node.op_type} cannot take, so it cannot be simulated."
+            " Export the model as QDQ, or protect this layer."
+        )
+    for layer, own in codes.items():
+        operand = restore(layer.view.steps, operand, (own - layer.zero_points()) * layer.scales())
+    like = TensorProto(data_type=element_type(first.scope, storage.quant_params.scale) or TensorProto.FLOAT)
+    reroute(storage.chain[-1:], add_initializer(first.scope, like, first.weight.tensor, operand))
 
 
 def _replace_codes(storage: Storage, changes: dict[Layer, Array], shift: bool) -> None:

@@ -23,6 +23,7 @@ from faqonnx.conversion.options import ConversionOptions
 from faqonnx.conversion.original import Original
 from faqonnx.conversion.pipeline import convert_for
 from faqonnx.conversion.result import Likeness
+from faqonnx.conversion.widening import plan_widening
 from faqonnx.data.dataset import Batch, Dataset, DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.evaluation.options import TaskOptions
@@ -116,10 +117,11 @@ def retrain(
 
     converted = convert_for(original, chip, "calibrated" if start == "calibrated" else "nearest", progress=progress)
     network = find_network(converted.model)
-    codes = {layer.name: layer.codes() for layer in (network if start == "calibrated" else original.network).layers}
+    first = network if start == "calibrated" else original.widened(plan_widening(original, chip, "nearest")).network
+    codes = {layer.name: layer.codes() for layer in first.layers}
     healthy = Chip.load(FaultMap(np.zeros((1, 2), np.uint8), np.zeros((1, 2), np.uint8)))
     cells = {
-        name: placed.cells(each.faultmap)
+        name: placed.cells(each.faultmap).aimed_at(codes[name])
         for each in (healthy, chip)
         for name, placed in each.place(network.weights).items()
     }

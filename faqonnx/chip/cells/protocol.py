@@ -1,15 +1,16 @@
 """What the rest of faqonnx may ask of a faulty memory, whatever kind of cell it is made of.
 
-To add a kind of cell, write a class with the members of `Cells` in a new file of this folder, and choose it in
-`Placement.cells`. `stuck_bits.py` is the example to follow.
+To add a kind of cell, subclass `Cells` in a new file of this folder, and return it from a placement's
+`cells`. `stuck_bits.py` is the example to follow.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
+from faqonnx.base.errors import UnusableCellError
 from faqonnx.base.weight import Array, NumberFormat
 
 Projection = Callable[[Array], Array]  # takes real targets [filters, inputs], and returns codes that read back
@@ -48,6 +49,14 @@ class RoundingTable:
 
     entries: Array
     starts: Array  # int32 [filters, inputs]
+    format: NumberFormat
+
+    def project(self, targets: Array) -> Array:
+        steps = targets - np.float32(self.format.low)
+        steps += steps
+        index = steps.clip(0, 2 * (self.format.high - self.format.low), out=steps).astype(np.int32)
+        index += self.starts
+        return self.entries.take(index, mode="wrap")
 
 
 def code_columns(codes: Array, count: int) -> Array:
@@ -57,41 +66,74 @@ def code_columns(codes: Array, count: int) -> Array:
     return columns
 
 
-class Cells(Protocol):
+class Cells(ABC):
     """The memory cells that hold one layer's weights. Arrays of codes have the shape [filters, inputs]."""
 
-    @property
-    def format(self) -> NumberFormat:
-        """The codes that the hardware can store, and the bits that stand for them."""
+    format: NumberFormat  # the codes that the hardware can store, and the bits that stand for them
 
     @property
+    @abstractmethod
     def faulty(self) -> int:
         """The number of weights that lie in a faulty cell."""
 
+    @abstractmethod
     def read_back(self, codes: Array) -> Array:
         """Return the codes that the chip computes with when these are written."""
 
+    def misread(self, codes: Array) -> Array:
+        """Return which of these codes the chip does not deliver as they were written."""
+        return np.asarray(self.read_back(codes) != codes)
+
+    def aimed_at(self, codes: Array) -> "Cells":
+        """Return the cells to round these codes by. A memory that can forgive some faults decides here which."""
+        return self
+
+    def settled(self, codes: Array) -> Array:
+        """Finish a whole layer that was rounded weight by weight, in a memory whose weights depend on one another."""
+        return codes
+
+    @abstractmethod
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:
         """Return a mask for each weight `[filters[i], inputs[i]]` of the bits that a transient fault cannot flip."""
 
+    @abstractmethod
     def require_usable(self) -> None:
         """Raise UnusableCellError if some weight's cells can hold no code of the format's range."""
 
+    @abstractmethod
     def nearest(self, codes: Array) -> Array:
         """Move each code to the nearest one that reads back unchanged, and to the lower one on a tie."""
 
+    @abstractmethod
     def projection(self, filters: slice | Array) -> Projection:
         """Return a function that does what `nearest` does, for real targets of these filters.
 
         The solver calls the function many times, so any preparation belongs here. Call `require_usable` first.
         """
 
+    @abstractmethod
     def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
         """Return the table for these weights. Check `why_no_costs` and call `require_usable` first."""
 
     @property
+    @abstractmethod
     def why_no_costs(self) -> str | None:
         """The reason why `rounding_costs` and `rounding_table` are not available, as a clause about the layer, or None if it is."""
 
+    @abstractmethod
     def rounding_costs(self) -> RoundingCosts:
         """Return the error that `nearest` would leave, for every code in every cell. Check `why_no_costs` first."""
+
+
+def refuse_cells(layer: str, useless: Array, filter_index: Array, input_index: Array, reason: str) -> None:
+    """Raise UnusableCellError for the first weight that lies in one of a tile's `useless` cells."""
+    if useless.any():
+        row, column = np.argwhere(useless)[0]
+        filter, input = np.argmax(filter_index == row), np.argmax(input_index == column)
+        raise UnusableCellError(f"Layer {layer}: the memory of weight {input} of filter {filter} {reason}")
+
+
+def count_weights(tile: Array, filter_index: Array, input_index: Array) -> int:
+    """Return the number of a layer's weights that lie where the tile is true."""
+    per_row = np.einsum("nk,k->n", tile, np.bincount(input_index, None, tile.shape[1]))
+    return int(per_row @ np.bincount(filter_index, None, len(tile)))

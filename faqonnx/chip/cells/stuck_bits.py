@@ -7,10 +7,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from faqonnx.base.errors import UnusableCellError
 from faqonnx.base.weight import Array, NumberFormat, blocks
 from faqonnx.chip.cells.nearest import NO_CODE, TABLE_BITS, lookup_table, nearest
-from faqonnx.chip.cells.protocol import FaultPatterns, Projection, RoundingCosts, RoundingTable
+from faqonnx.chip.cells.protocol import (
+    Cells,
+    FaultPatterns,
+    Projection,
+    RoundingCosts,
+    RoundingTable,
+    count_weights,
+    refuse_cells,
+)
 from faqonnx.chip.faultmap import FaultMap
 
 if TYPE_CHECKING:
@@ -18,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class StuckBits:
+class StuckBits(Cells):
     """The stuck bits that one layer's weights meet. `Cells` in protocol.py describes the public members.
 
     A large layer meets the same cells again and again, so the masks are kept as a small tile: weight k of filter n
@@ -50,12 +57,14 @@ class StuckBits:
             input_index=tile.input_index,
         )
 
-    @cached_property
+    @property
     def faulty(self) -> int:
+        return self._faulty
+
+    @cached_property
+    def _faulty(self) -> int:
         """The number of weights that meet a stuck bit."""
-        rows, columns = self.stuck0.shape
-        per_row = np.einsum("nk,k->n", (self.stuck0 | self.stuck1) > 0, np.bincount(self.input_index, None, columns))
-        return int(per_row @ np.bincount(self.filter_index, None, rows))
+        return count_weights((self.stuck0 | self.stuck1) > 0, self.filter_index, self.input_index)
 
     def select(self, filters: slice | Array) -> "StuckBits":
         """Return the cells of these filters alone."""
@@ -96,20 +105,11 @@ class StuckBits:
         if format.bits > TABLE_BITS:
             stuck0, stuck1 = cells.per_weight(self.stuck0), cells.per_weight(self.stuck1)
             return lambda targets: nearest(targets, stuck0, stuck1, format).astype(format.dtype)
-        table = self.rounding_table(filters, slice(None))
-
-        def project(targets: Array) -> Array:
-            steps = targets - np.float32(format.low)
-            steps += steps
-            index = steps.clip(0, 2 * (format.high - format.low), out=steps).astype(np.int32)
-            index += table.starts
-            return table.entries.take(index, mode="wrap")
-
-        return project
+        return self.rounding_table(filters, slice(None)).project
 
     def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
         starts = self._half_step_rows.take(self.filter_index[filters], 0).take(self.input_index[inputs], 1)
-        return RoundingTable(lookup_table(self.format, 2).entries, starts)
+        return RoundingTable(lookup_table(self.format, 2).entries, starts, self.format)
 
     @property
     def why_no_costs(self) -> str | None:
@@ -150,12 +150,7 @@ class StuckBits:
             )
 
     def _refuse(self, useless: Array, reason: str) -> None:
-        if useless.any():
-            row, column = np.argwhere(useless)[0]
-            filter, input = np.argmax(self.filter_index == row), np.argmax(self.input_index == column)
-            raise UnusableCellError(
-                f"Layer {self.layer}: the memory of weight {input} of filter {filter} can hold {reason}"
-            )
+        refuse_cells(self.layer, useless, self.filter_index, self.input_index, f"can hold {reason}")
 
     @cached_property
     def _half_step_rows(self) -> Array:

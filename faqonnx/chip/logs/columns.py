@@ -13,13 +13,14 @@ NAMES = {
     "read": "read content stored_data word actual observed got read_data data_read read_value value_read read_back rdata",
     "expected": "expected exp pattern written golden expected_data data_expected expected_value value_expected wdata",
     "mask": "mask xor fail_mask error_mask fault_mask xor_mask",
+    "level": "level stuck_level cell_level stuck_at_level",
 }
 PLACE_ROLES = ("address", "byteaddress", "row", "column")
 DATA_ROLES = ("read", "expected", "mask")
 FIELDS_HELP = "Name the columns in order with --fields, such as address,read,expected or address,bit,value; - skips one"
 _ROLES = {name.replace("_", ""): role for role, names in NAMES.items() for name in names.split()}
 _PLACES = (("address",), ("byteaddress",), ("row", "column"))
-_FAULTS = (("bit", "value"), ("read", "expected"), ("expected", "mask"))
+_FAULTS = (("bit", "value"), ("read", "expected"), ("expected", "mask"), ("level",))
 _RADIX_HINT = re.compile(r"[\s_(\[]+(hex|dec|bin)[a-z]*[)\]]?$")
 
 

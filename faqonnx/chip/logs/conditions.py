@@ -3,8 +3,10 @@
 import re
 
 from faqonnx.base.errors import InputError
+from faqonnx.chip.faultmap import MAX_VOLTS
 from faqonnx.chip.logs.records import ImportSettings, Reading
 
+MOST_VOLTAGES = 64  # that a log is split by
 # Every pattern here is for text in lower case.
 _UNIT = r"bank|die|chip|device|dut|site|macro|instance|serial|s/?n|wafer|lot|part|unit|board|socket|ecid|uu?id|barcode"
 _MEMORY = rf"(?:{_UNIT})(?:[ _.-]?(?:{_UNIT}|id|no|nr|num|number|name|index|idx|coord|[xy]|#)){{0,3}}"
@@ -42,6 +44,7 @@ class Conditions:
         self.current: dict[str, str] = {}  # by the name of the column or label
         self._stated_voltages: set[str] = set()  # the names that text gave, as opposed to columns
         self._replaced: set[str] = set()  # those that a later line may have set under another name
+        self._last_seen: dict[str, str] | None = None
         self._last_admitted: dict[str, str] | None = None
 
     def read_text(self, text: str) -> None:
@@ -62,8 +65,11 @@ class Conditions:
     def admit(self, line: int) -> bool:
         """Return whether a fault under the current conditions belongs in the map."""
         now, wanted = self.current, self._settings.voltage
+        in_force = {name: value for name, value in now.items() if name not in self._replaced} if self._replaced else now
+        if in_force != self._last_seen:
+            self._see(in_force)
         if wanted is not None and wanted != "all":
-            now = {name: value for name, value in now.items() if name not in self._replaced}
+            now = in_force
             if now != self._last_admitted and not any(_same(wanted, value) for value in _voltages(now)):
                 return False
         if now != self._last_admitted:
@@ -83,6 +89,13 @@ class Conditions:
             )
         self._reading.note(f"Only the faults at a voltage of {wanted} were taken.")
 
+    def _see(self, now: dict[str, str]) -> None:
+        self._last_seen = dict(now)
+        for name, value in ({name: now[name] for name in now if _kind(name) == "voltage"} or {"": ""}).items():
+            seen = self._reading.voltages.setdefault(name, [])
+            if len(seen) <= MOST_VOLTAGES and value not in seen:
+                seen.append(value)
+
     def _compare(self, line: int, before: dict[str, str], now: dict[str, str]) -> None:
         """Refuse or note each change. A condition that is first stated between two faults counts as one."""
         for name, value in now.items():
@@ -99,9 +112,18 @@ class Conditions:
                 raise self._settings.error(
                     line,
                     f"the voltage ({name}) {change}, and other bits fail at each. Choose one, as with"
-                    f" --voltage {value.replace(' ', '')}, or join the faults of them all with --voltage all",
+                    f" --voltage {value.replace(' ', '')}, make a map for each with --voltage each, or join the"
+                    " faults of them all with --voltage all",
                 )
             self._reading.note(f"The {name} changes, and the faults at all its values were joined.")
+
+
+def in_volts(text: str) -> float | None:
+    """Read a voltage such as 0.8, 0,8 V or 800 mV. A bare number above any supply's is in millivolts."""
+    numbers = [each for each in _meanings(text.strip()) if isinstance(each, float) and each > 0]
+    return next(
+        (round(each, 6) for each in (*sorted(numbers), *(each / 1000 for each in numbers)) if each <= MAX_VOLTS), None
+    )
 
 
 def _kind(name: str) -> str | None:

@@ -57,6 +57,8 @@ class _FaultReader:
     def __init__(self, log: Log, reading: Reading) -> None:
         self.log, self.settings, self.reading = log, log.settings, reading
         settings = log.settings
+        if "level" in log.roles and not settings.cell_bits:
+            raise InputError(f"{settings.path} gives the levels of a crossbar's cells. Add --cell-bits, such as 2.")
         if settings.base and "row" in log.roles:
             raise InputError(f"{settings.path} gives rows and columns, not addresses. Leave out --base.")
         if settings.pattern is not None and "expected" in log.roles:
@@ -164,22 +166,30 @@ class _FaultReader:
         bits = (8 * widths).astype(kind)
         word = ((1 << bits - 1) - 1) * 2 + 1  # all ones, without overflow at 64 bits
         largest = {"bit": bits - 1, "value": np.ones_like(bits), "read": word, "expected": word, "mask": word}
+        largest["level"] = np.full_like(bits, (1 << (self.settings.cell_bits or 8)) - 1)
         for role in filter(numbers.__contains__, largest):
             if (large := np.flatnonzero(numbers[role] > largest[role])).size:
                 row = large[0]
                 remedy = (
                     "Give 0 or 1"
                     if role == "value"
+                    else "Check --cell-bits"
+                    if role == "level"
                     else "Give the word's width with --word-bits, or check --data-radix"
                 )
                 raise self.settings.error(
                     chunk.lines[row], f"the {role} {chunk.cells[role][row]} is above {largest[role][row]}. {remedy}"
                 )
         values = {role: numbers[role].astype(kind) for role in largest if role in numbers}
+        if "level" in values:
+            return largest["level"].astype(kind) & ~values["level"], values["level"]
         if "bit" in values:
             return (1 - values["value"]) << values["bit"], values["value"] << values["bit"]
         expected = values["expected"] if "expected" in values else self._pattern(chunk, widths, kind)
         read = values["read"] if "read" in values else expected ^ values["mask"]
+        if self.settings.cell_bits:  # a cell that reads wrongly is stuck at the level that it reads
+            failed = largest["level"].astype(kind) * ((expected ^ read) & largest["level"].astype(kind) > 0)
+            return failed & ~read, failed & read
         return expected & ~read, ~expected & read
 
     def _pattern(self, chunk: Chunk, widths: Array, kind: type) -> Array:

@@ -1,13 +1,18 @@
 """From a memory tester's log or dump to a fault map."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from faqonnx.base.errors import InputError
+import numpy as np
+
+from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.text import split_list
 from faqonnx.chip.faultmap import check_buffer
+from faqonnx.chip.logs.conditions import MOST_VOLTAGES, in_volts
 from faqonnx.chip.logs.console import ConsoleLog
 from faqonnx.chip.logs.dump import pattern_too_wide, read_dump
 from faqonnx.chip.logs.faults import read_masks
@@ -32,13 +37,15 @@ def import_faultmap(
     address_radix: int | None = None,
     data_radix: int | None = None,
     voltage: str | float | None = None,
+    cell_bits: int | None = None,
     chip_id: str | None = None,
 ) -> ImportedFaultMap:
     """Read a table of faults, a console's log or a dump. The map's `reading` says how it was read.
 
     `rows` and `columns` give the buffer in bytes, and `base` is the log's address of its first byte. `pattern` is the
     word that was written everywhere, for a dump or for a log that does not say. If the log has several voltages,
-    `voltage` chooses one, or is "all".
+    `voltage` chooses one, or is "all". A dump, or a log that states none, is just marked with it. With `cell_bits`,
+    each byte is a crossbar's cell, and a fault is the level that it is stuck at.
     """
     settings = ImportSettings(
         path=Path(log),
@@ -53,18 +60,74 @@ def import_faultmap(
         address_unit=address_unit,
         address_radix=address_radix,
         data_radix=data_radix,
-        voltage=None if voltage is None else str(voltage),
+        voltage=None if voltage is None else str(voltage).lower(),
+        cell_bits=cell_bits,
     )
     _check(settings)
     reading = Reading(word_bits=word_bits or 8)
     found = None if dump or settings.path.suffix.lower() == ".bin" else _find_log(settings)
     if pattern is not None and pattern >> (bits := word_bits or (8 if found else 64)):
         raise pattern_too_wide(pattern, bits)
-    if voltage is not None and not found:
-        raise InputError(f"{settings.path} is a dump, which states no voltage. Leave out --voltage.")
-    masks = read_masks(found, reading) if found else read_dump(settings, reading)
-    stuck0, stuck1 = masks.reshape(2, rows, columns)
-    return ImportedFaultMap(stuck0=stuck0, stuck1=stuck1, chip_id=chip_id, reading=reading)
+    volts = in_volts(settings.voltage or "")
+    if voltage is not None and not found and not volts:
+        raise InputError(
+            f"{settings.path} is a dump, which states no voltage. Give --voltage as a number, or leave it out."
+        )
+    if found and volts and not any(_stated_voltages(found, enough=any)):
+        found = _find_log(replace(settings, voltage=None))
+    stuck0, stuck1 = (read_masks(found, reading) if found else read_dump(settings, reading)).reshape(2, rows, columns)
+    if cell_bits and not found:  # a cell that reads wrongly is stuck at the level that it reads
+        level, failed = (
+            (pattern or 0) % 256 & ~stuck0 | stuck1,
+            np.uint8((1 << cell_bits) - 1) * ((stuck0 | stuck1) > 0),
+        )
+        stuck0, stuck1 = failed & ~level, failed & level
+    stated = {in_volts(value) for values in reading.voltages.values() for value in values}
+    volts = volts or (stated.pop() if len(stated) == 1 else None)
+    return ImportedFaultMap(stuck0, stuck1, chip_id, voltage=volts, cell_bits=cell_bits, reading=reading)
+
+
+def import_faultmaps(log: PathLike, rows: int, columns: int, **options: Any) -> list[ImportedFaultMap]:
+    """Split a log by its voltage, and return a map for each, the lowest first. The `options` are `import_faultmap`'s.
+
+    The maps share a `chip_id`, which by default is the log's name, so that `fleet` knows them for one chip.
+    """
+    options["chip_id"], fields = options.get("chip_id") or Path(log).stem, split_list(options.get("fields", ()))
+    found = (
+        None
+        if options.get("dump")
+        else _find_log(ImportSettings(Path(log), rows, columns, fields, pattern=options.get("pattern")))
+    )
+    supplies = _stated_voltages(found, enough=lambda _: False) if found else {}
+    varying = [values for values in supplies.values() if len(set(map(in_volts, values))) > 1] or list(supplies.values())
+    by_volts = {in_volts(value): value for values in varying for value in values}
+    if (
+        "" in supplies
+        or None in by_volts
+        or not 0 < len(by_volts) <= MOST_VOLTAGES
+        or sum(len(each) > 1 for each in varying) > 1
+    ):
+        stated = "; ".join(f"{name}: {listing(values)}" for name, values in supplies.items() if name) or "none"
+        raise InputError(
+            f"{log} can be split only if each fault has a voltage, of one supply and of up to {MOST_VOLTAGES} values. It states"
+            f" {stated}{', and has faults without any' * ('' in supplies)}. Import each with --voltage VALUE."
+        )
+    maps = []
+    for volts in sorted(filter(None, by_volts)):
+        options["voltage"] = by_volts[volts]
+        maps.append(import_faultmap(log, rows, columns, **options))
+    maps[-1].reading.note("A voltage at which no bit failed has no row in a log, and so gets no map.")
+    return maps
+
+
+def _stated_voltages(log: Log, enough: Callable[[dict[str, list[str]]], bool]) -> dict[str, list[str]]:
+    """Return the voltages at the log's faults by their supply's name, which is empty for none. It reads until `enough`."""
+    reading, whole = Reading(), _find_log(replace(log.settings, voltage="all"))
+    assert whole
+    for _ in whole.rows(reading):
+        if enough(reading.voltages):
+            break
+    return reading.voltages
 
 
 def _check(settings: ImportSettings) -> None:
@@ -77,6 +140,8 @@ def _check(settings: ImportSettings) -> None:
         raise InputError(
             "Give a word of 8, 16, ... or 64 bits that divides the buffer, and little or big as the byte order."
         )
+    if settings.cell_bits is not None and (not 0 < settings.cell_bits <= 4 or settings.word_bytes > 1):
+        raise InputError("Give cells of 1 to 4 bits. Each is one byte of the map, so leave out --word-bits.")
     if not 0 <= settings.base < 1 << 64 or settings.address_unit not in (None, "byte", "word"):
         raise InputError("Give a base from 0 to 2^64 - 1, and byte or word as the unit of addresses.")
     if not {settings.address_radix, settings.data_radix} <= {None, 2, 10, 16}:

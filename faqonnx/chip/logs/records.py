@@ -24,16 +24,17 @@ class ImportSettings:
     path: Path
     rows: int
     columns: int
-    fields: list[str]
-    word_bits: int | None
-    byte_order: ByteOrder
-    byte_order_given: bool
-    pattern: int | None
-    base: int
-    address_unit: AddressUnit | None
-    address_radix: int | None
-    data_radix: int | None
-    voltage: str | None
+    fields: list[str] = field(default_factory=list)
+    word_bits: int | None = None
+    byte_order: ByteOrder = "little"
+    byte_order_given: bool = False
+    pattern: int | None = None
+    base: int = 0
+    address_unit: AddressUnit | None = None
+    address_radix: int | None = None
+    data_radix: int | None = None
+    voltage: str | None = None
+    cell_bits: int | None = None
 
     @property
     def size(self) -> int:
@@ -60,6 +61,7 @@ class Reading:
     address_unit: AddressUnit | None = None
     word_bits: int = 8  # the widest, if they vary
     notes: list[str] = field(default_factory=list)
+    voltages: dict[str, list[str]] = field(default_factory=dict, repr=False)  # each supply's values at the faults
 
     def skip(self, line: int) -> None:
         self.rows_skipped += 1

@@ -8,6 +8,7 @@ import numpy as np
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
 from faqonnx.chip.faultmap import FaultMap
+from faqonnx.chip.mapping.crossbar import CrossbarPlacement
 from faqonnx.chip.mapping.placement import ALL, Placement
 
 
@@ -35,16 +36,11 @@ class BufferImage:
     masks: Array  # the bits of each byte that belong to the weight
 
     @classmethod
-    def of(cls, placement: Placement, codes: Array, filters: slice = ALL) -> "BufferImage":
+    def of(
+        cls, placement: Placement, codes: Array, filters: slice = ALL, faultmap: FaultMap | None = None
+    ) -> "BufferImage":
         """Lay these filters of a layer's codes out as the placement says."""
-        stored, fragments = placement.format.encode(codes[filters]), list(placement.fragments(filters))
-        addresses, ones = np.stack([fragment.address for fragment in fragments]), np.array(-1)
-        return cls(
-            placement=placement,
-            addresses=addresses,
-            values=np.stack([fragment.to_byte(stored ^ np.uint16(fragment.inverted)) for fragment in fragments]),
-            masks=np.stack([fragment.to_byte(ones) for fragment in fragments]),
-        )
+        return cls(placement, *placement.stored_bytes(codes, faultmap, filters))
 
     @cached_property
     def fills(self) -> Array:
@@ -53,11 +49,12 @@ class BufferImage:
 
     def arrays(self) -> dict[str, Array]:
         """Return the arrays that `inspect --export` writes. docs/mappings.md describes them."""
-        content, used = np.zeros((2, self.fills.max() + 1, np.prod(self.placement.buffer)), np.uint8)
+        content, used = np.zeros((2, self.fills.max() + 1, np.prod(self.placement.memory)), np.uint8)
         np.bitwise_or.at(content, (self.fills, self.addresses), self.values)
         np.bitwise_or.at(used, (self.fills, self.addresses), self.masks)
-        shape = -1, *self.placement.buffer
-        return {
+        shape = -1, *self.placement.memory
+        levels = {"levels": np.moveaxis(self.values, 0, -1)} if isinstance(self.placement, CrossbarPlacement) else {}
+        return levels | {
             "address": self.addresses[0],
             "fill": self.fills[0],
             "bytes": content.reshape(shape),
@@ -66,7 +63,7 @@ class BufferImage:
 
     def compare(self, dump: Array, first_fill: int, faultmap: FaultMap | None) -> Comparison:
         """Compare with a dump that holds one fill after another. Bits that are known to be stuck are left out."""
-        size = int(np.prod(self.placement.buffer))
+        size = int(np.prod(self.placement.memory))
         places = (self.fills - first_fill) * size + self.addresses
         covered = (places >= 0) & (places < len(dump))
         if (~covered & (self.fills - first_fill == len(dump) // size) & bool(len(dump) % size)).any():

@@ -4,12 +4,15 @@ import itertools
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, get_args
 
 import numpy as np
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array, Encoding, NumberFormat, Weight
+from faqonnx.chip.cells.crossbar import Crossbar
+from faqonnx.chip.cells.secded import Secded
 from faqonnx.chip.mapping.fields import FieldKeys
 from faqonnx.chip.mapping.lowering import Lowered, as_convolution, as_written, split_by_stride
 
@@ -17,6 +20,7 @@ Axis = Literal["group", "filter", "input", "channel", "kernel", "y", "x"]
 _FILTER_AXES = ("group", "filter")
 _INPUT_SPLITS = ({"input"}, {"channel", "kernel"}, {"channel", "y", "x"})
 _LOOP = re.compile(rf"({'|'.join(get_args(Axis))})(?::([1-9]\d{{0,8}}|rows|columns))?")
+_MOST_SUM = 1 << 12  # of a crossbar's weight, since each pattern of faults has a table that long
 MAX_LOOPS = 16
 MAX_SPAN = 1 << 56  # slots, so that bit addresses stay within int64
 
@@ -50,6 +54,13 @@ class Layout:
     addresses: str | None = None
     fields: tuple[FieldKeys, ...] = ()
     floats: tuple[int, int] | None = None
+    cell_bits: int = 0
+    slices: int = 1
+    differential: bool = False
+    weight_rows: int = 1
+    secded_bytes: int = 0
+    parity: tuple[int, ...] = ()
+    padding: Literal["zeros", "as_stuck"] = "zeros"
 
     def __post_init__(self) -> None:
         _check_order(self.order, self.padded)
@@ -74,16 +85,76 @@ class Layout:
         ):
             if not valid:
                 raise InputError(f"{key} = {getattr(self, key)} is not valid. Give {wanted}.")
+        self._check_memory()
+
+    @property
+    def crossbar(self) -> Crossbar | None:
+        return Crossbar(self.cell_bits, self.slices, self.differential, self.weight_rows) if self.cell_bits else None
+
+    @property
+    def secded(self) -> Secded | None:
+        return _secded(self.secded_bytes, self.parity) if self.secded_bytes else None
+
+    def usable(self, memory: tuple[int, int]) -> tuple[int, int]:
+        """Return the buffer that the loops run through: a weight's rows count as one, and check bytes do not count."""
+        (rows, columns), code = memory, self.secded
+        if rows % self.weight_rows:
+            raise InputError(
+                f"The fault map's {rows} rows are no multiple of the {self.weight_rows} that a weight takes."
+            )
+        if code and columns % code.word_bytes:
+            raise InputError(
+                f"A row of {columns} bytes holds no whole number of SECDED words of {code.word_bytes}. Give the fault map with"
+                f" its check bytes, such as {-(-columns // code.data_bytes) * code.word_bytes} columns."
+            )
+        return rows // self.weight_rows, columns // code.word_bytes * code.data_bytes if code else columns
+
+    def _check_memory(self) -> None:
+        """Refuse the keys of a crossbar or of ECC where they would have no effect, or do not go with others."""
+        for key, others, against in (
+            ("cell_bits", ("slices", "differential", "weight_rows"), ("banks", "pack", "code", "bits", "secded_bytes")),
+            ("secded_bytes", ("parity", "padding"), ()),
+        ):
+            refused = (*against, "lanes", "copies", "addresses", "fields") if getattr(self, key) else others
+            if other := next((each for each in refused if getattr(self, each) != getattr(Layout, each)), None):
+                raise InputError(
+                    f"`{other}` {'does not go with' if getattr(self, key) else 'needs'} `{key}`. Mend one of them."
+                )
+        if self.cell_bits and not (
+            0 < self.cell_bits <= 4
+            and 0 < self.slices <= 12
+            and 0 < self.weight_rows <= 8
+            and self.weight_rows << self.cell_bits * self.slices <= _MOST_SUM
+        ):
+            raise InputError(
+                f"Give cells of 1 to 4 bits, in slices and up to 8 rows that add up to less than {_MOST_SUM}."
+            )
+        if self.secded_bytes not in (0, 1, 2, 4, 8, 16, 32) or len(self.parity) not in (0, 8 * self.secded_bytes):
+            raise InputError(
+                "Give 1, 2, 4, 8, 16 or 32 as `secded_bytes`, and any `parity` with a column for each data bit."
+            )
+        if self.secded:
+            starts = (self.base, self.align * (self.placement != "restart"), self.interleave)
+            if any(start % self.secded_bytes for start in starts) or self.code == "sign_magnitude":
+                raise InputError(
+                    "With ECC each layer must start a word, and have one form of zero. Give multiples of `secded_bytes` as"
+                    " `base`, `align` and `interleave`, and another code than sign_magnitude."
+                )
 
     def number_format(self, weight: Weight) -> NumberFormat:
         """Return the weight's format as this hardware stores it."""
         own = weight.format
+        if crossbar := self.crossbar:
+            low, high = (own.middle + value for value in (crossbar.values[0], crossbar.values[-1]))
+            return replace(own, low=max(own.low + self.symmetric, low), high=min(own.high, high))
         format = replace(NumberFormat.full(self.bits or own.bits, own.signed), encoding=self.code)
         symmetric = self.symmetric or self.code == "sign_magnitude"
         return replace(format, low=max(own.low, format.low + symmetric), high=min(own.high, format.high))
 
     def slot_bits(self, weight: Weight) -> int:
         """Return the number of bits that one weight takes up in the buffer."""
+        if self.crossbar:
+            return 8 * self.crossbar.columns
         bits = self.number_format(weight).bits
         if self.pack == "high_first" and 8 % bits:
             raise InputError(f'Layer {weight.name}: pack = "high_first" needs 2, 4 or 8 bits. Use "low_first".')
@@ -187,6 +258,11 @@ class Layout:
             return np.asarray(starts[word % len(starts)] + word // len(starts) * self.interleave + byte)
         ends = np.cumsum(stops - starts)
         return np.asarray(offsets + (stops - ends)[np.searchsorted(ends, offsets, "right")])
+
+
+@cache
+def _secded(data_bytes: int, parity: tuple[int, ...]) -> Secded:
+    return Secded(parity) if parity else Secded.hsiao(8 * data_bytes)
 
 
 def _check_order(order: tuple[str, ...], padded: tuple[str, ...]) -> None:

@@ -21,6 +21,7 @@ class LoopPlacement(Placement):
     @classmethod
     def of(cls, weight: Weight, layout: Layout, buffer: tuple[int, int], *, free_from: int) -> "LoopPlacement":
         """Place a layer. `free_from` is the offset at which the layer before it in the same banks ended."""
+        buffer = layout.usable(buffer)
         length = -(-layout.slots(weight, buffer)[2] * layout.slot_bits(weight) // 8)
         capacity = layout.capacity(buffer)
         if layout.placement == "end":
@@ -39,8 +40,7 @@ class LoopPlacement(Placement):
 
     def fragments(self, filters: slice | Array = ALL, inputs: slice | Array = ALL) -> Iterator[Fragment]:
         layout, bits = self.layout, self.format.bits
-        by_filter, by_input = self._bit_offsets
-        offsets = by_filter[filters] @ by_input[:, inputs]
+        offsets = self.bit_offsets(filters, inputs)
         shift = (offsets & 7).astype(np.int32)
         if layout.pack == "high_first":
             shift = 8 - bits - shift
@@ -50,9 +50,14 @@ class LoopPlacement(Placement):
                 address = layout.physical((offsets >> 3) + (self.start + copy + byte), self.buffer)
                 yield Fragment(address=address, shift=shift - 8 * byte, mask=(1 << bits) - 1)
 
+    def bit_offsets(self, filters: slice | Array, inputs: slice | Array) -> Array:
+        """Return each of these weights' offset from `start`, up to whole wrap-arounds."""
+        by_filter, by_input = self._bit_offsets
+        return np.asarray(by_filter[filters] @ by_input[:, inputs])
+
     def tile(self) -> Tile:
         by_filter, by_input = self._bit_offsets
-        (filters, filter_index), (inputs, input_index) = _distinct(by_filter), _distinct(by_input.T)
+        (filters, filter_index), (inputs, input_index) = distinct(by_filter), distinct(by_input.T)
         return Tile(filters=filters, inputs=inputs, filter_index=filter_index, input_index=input_index)
 
     def fills(self) -> Array:
@@ -82,12 +87,12 @@ class LoopPlacement(Placement):
         )
 
 
-def _distinct(rows: Array) -> tuple[Array, Array]:
+def distinct(rows: Array) -> tuple[Array, Array]:
     """Return the position of one row of each distinct kind, and the number of each row's kind."""
     index = np.zeros(len(rows), np.int64)
     for column in rows.T:
         if np.ptp(column):
-            index = np.unique(index * (column.max() + 1) + column, return_inverse=True)[1]
+            index = np.unique(index * (int(column.max()) + 1) + column, return_inverse=True)[1]
     positions = np.empty(index.max() + 1, np.int64)
     positions[index] = np.arange(len(rows))
     return positions, index

@@ -15,10 +15,12 @@ from faqonnx.base.files import PathLike, temporary_file
 from faqonnx.base.selection import select_layers
 from faqonnx.base.settings import read_toml
 from faqonnx.base.weight import Weight, structure_digest
+from faqonnx.chip.mapping.crossbar import CrossbarPlacement
 from faqonnx.chip.mapping.fields import FieldKeys
 from faqonnx.chip.mapping.layout import Layout
 from faqonnx.chip.mapping.loops import LoopPlacement
 from faqonnx.chip.mapping.placement import Placement
+from faqonnx.chip.mapping.secded import SecdedPlacement
 from faqonnx.chip.mapping.tables import TablePlacement
 
 FORMAT_VERSION = 2  # only adds keys to version 1
@@ -107,7 +109,23 @@ class Mapping:
             "No mapping was given, so the FAQ paper's array (tpu) is assumed. If your compiler lays the weights out"
             " otherwise, this result does not hold on the chip: `faqonnx mapping learn` finds its layout."
         )
-        return [assumption] if self.assumed else []
+        levels = (
+            "Program the levels that `faqonnx inspect --faultmap --export` gives: they make up for the stuck cells."
+        )
+        parity = (
+            "The mapping gives no `parity`, so the Hsiao code of the manual is assumed. Stuck check bits depend on it."
+        )
+        lacks_parity = self.keys.get("secded_bytes") and not self.keys.get("parity")
+        return [
+            note
+            for note, holds in ((assumption, self.assumed), (levels, self.cell_bits), (parity, lacks_parity))
+            if holds
+        ]
+
+    @property
+    def cell_bits(self) -> int | None:
+        """The bits of one cell, if the memory is a crossbar."""
+        return next((table["cell_bits"] for table in [self.keys, *self.rules] if table.get("cell_bits")), None)
 
     @property
     def is_learned(self) -> bool:
@@ -162,7 +180,8 @@ class Mapping:
                 raise InputError(f"The mapping {self.name} has no fields for layer {weight.name}. Learn it again.")
             else:
                 region = layout.banks, layout.base
-                placed = LoopPlacement.of(weight, layout, buffer, free_from=ends.get(region, layout.base))
+                kind = CrossbarPlacement if layout.crossbar else SecdedPlacement if layout.secded else LoopPlacement
+                placed = kind.of(weight, layout, buffer, free_from=ends.get(region, layout.base))
                 placements[weight.name], ends[region] = placed, placed.extent.stop
         return placements
 

@@ -1,6 +1,7 @@
 """Where in the buffer the bits of one layer's weights lie.
 
-`Placement` is the interface. Its two kinds are loops (`loops.py`) and tables (`tables.py`). To add a kind, write a
+`Placement` is the interface. Its kinds are tables (`tables.py`) and loops (`loops.py`), also through a crossbar or
+through words with ECC. To add a kind, write a
 subclass in a new file of this folder, and choose it in `Mapping.place`.
 """
 
@@ -8,6 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar, NamedTuple
+
+import numpy as np
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array, NumberFormat, Weight
@@ -63,6 +67,14 @@ class Tile:
     input_index: Array
 
 
+class StoredBytes(NamedTuple):
+    """What a layer puts into the memory, as [bytes of a weight, filters, inputs]. A mask has the bits that it uses."""
+
+    addresses: Array
+    values: Array
+    masks: Array
+
+
 @dataclass(frozen=True, order=True)
 class Extent:
     """A range of byte offsets into some banks of the buffer, counted before any wrap-around."""
@@ -82,6 +94,8 @@ class Placement(ABC):
     start: int  # the byte offset at which the layer begins, before any wrap-around
     length: int  # the bytes that one copy takes, padding included
 
+    holds_bytes: ClassVar[bool] = True  # whether the memory holds just the bytes that a compiler's image has
+
     @abstractmethod
     def fragments(self, filters: slice | Array = ALL, inputs: slice | Array = ALL) -> Iterator[Fragment]:
         """Yield the fragments that make up every copy of these weights. The first holds the first copy's bit 0."""
@@ -100,8 +114,39 @@ class Placement(ABC):
         """The range that the layer has to itself while it runs, or None if its weights may be scattered."""
 
     def cells(self, faultmap: FaultMap) -> Cells:
-        """Return the cells that the layer meets on this chip. This is the one place that chooses the kind of cell."""
+        """Return the cells that the layer meets on this chip."""
+        self.require_bits(faultmap)
         return StuckBits.gather(self, faultmap)
+
+    def read_back(self, codes: Array, known: FaultMap, actual: FaultMap) -> Array:
+        """Return what a chip with the `actual` faults computes with, if it is loaded as for the `known` ones."""
+        return self.cells(actual).read_back(codes)
+
+    def stored_bytes(self, codes: Array, faultmap: FaultMap | None, filters: slice = ALL) -> StoredBytes:
+        """Lay out these filters of the layer's codes. In some memories that depends on the chip."""
+        stored, fragments = self.format.encode(codes[filters]), list(self.fragments(filters))
+        return StoredBytes(
+            addresses=np.stack([fragment.address for fragment in fragments]),
+            values=np.stack([fragment.to_byte(stored ^ np.uint16(fragment.inverted)) for fragment in fragments]),
+            masks=np.stack([fragment.to_byte(np.array(-1)) for fragment in fragments]),
+        )
+
+    @property
+    def memory(self) -> tuple[int, int]:
+        """The shape of the fault map, which in some memories has more rows or columns than `buffer`."""
+        return self.buffer
+
+    @property
+    def own_bytes(self) -> int:
+        """The bytes that one copy of the weights takes, without any padding."""
+        return -(-self.weight.size * self.format.bits // 8)
+
+    def require_bits(self, faultmap: FaultMap) -> None:
+        if faultmap.cell_bits:
+            raise InputError(
+                f"{faultmap.name} is the map of a crossbar, but the mapping puts layer {self.weight.name} into plain bits."
+                " Give --mapping crossbar, or a mapping with `cell_bits`."
+            )
 
     def require_fit(self, codes: Array) -> None:
         """Refuse codes that the hardware's word is too narrow for: that takes quantizing, not converting."""

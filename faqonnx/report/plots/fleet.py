@@ -23,6 +23,7 @@ def fleet_figures(result: "Fleet") -> dict[str, Figure]:
     if not result.samples:
         return {"rates": _rates_figure(result)} if any(chip.rate is not None for chip in result.chips) else {}
     limited, figures = limited_figures(result.fault_free, result.limits), {"yield": _yield_figure(result)}
+    figures |= {"voltage": _voltage_figure(result)} if result.yield_by_voltage else {}
     for place, measured in enumerate({figure.name: figure for figure, _ in limited}.values(), 1):
         limits = [limit.value for figure, limit in limited if figure is measured]
         figures["chips" if place == 1 else f"chips-{place}"] = _chips_figure(result, measured, limits)
@@ -39,6 +40,15 @@ def _yield_figure(result: "Fleet") -> Figure:
         label = f"required: {result.min_yield:.1%}"
         axes.axhline(100 * result.min_yield, color=LIMIT_COLOUR, linestyle="-.", label=label)
         figure.legend(loc="outside lower center", frameon=False)
+    return figure
+
+
+def _voltage_figure(result: "Fleet") -> Figure:
+    figure, axes = new_plot("Yield against voltage", "Supply voltage (V)", "Chips that pass (%)", _SIZE)
+    points = result.yield_by_voltage
+    axes.step([each["voltage"] for each in points], [100 * each["yield"] for each in points], where="post", marker="o")
+    axes.set_ylim(-3, 103)
+    axes.grid(alpha=0.3)
     return figure
 
 

@@ -1,5 +1,6 @@
 """The summary of `evaluate`."""
 
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from faqonnx.report.document import Document
@@ -20,6 +21,13 @@ def describe_evaluation(result: "Evaluation") -> Document:
         ("NaN or infinite", f"in the outputs of {result.nan_samples:,} samples" if result.nan_samples else ""),
     ]
     main, place = result.scores.headline, f"on the chip {result.chip}" if result.chip else "without stuck bits"
+    if values := [draw[main.name] for draw in result.draws]:
+        facts.append(
+            (
+                "Draws",
+                f"{main.title} {', '.join(map(main.form.format, values))}; mean {main.form.format(fmean(values))}",
+            )
+        )
     headline = f"The {main.title} is {main.with_interval()}, {place}."
     if result.nan_samples:
         headline += f" The outputs of {result.nan_samples:,} samples are NaN or infinite."

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from faqonnx.chip.logs.numbers import RADIX_NAMES
 from faqonnx.report.document import Document, Fact, Table
 from faqonnx.report.summaries.terms import terms
@@ -15,10 +17,19 @@ if TYPE_CHECKING:
 def describe_faultmap(chip: "FaultMap") -> Document:
     low, high = by_polarity = chip.stuck_by_bit
     reading = getattr(chip, "reading", None)
+    unit, count, kinds = "bits", chip.stuck_bits, f"{sum(low):,} at 0 and {sum(high):,} at 1"
+    if chip.cell_bits:
+        levels = np.bincount(chip.stuck1[(chip.stuck0 | chip.stuck1) > 0], minlength=1)
+        unit, count = "cells", int(levels.sum())
+        kinds = (
+            ", ".join(f"{levels[level] / chip.stuck0.size:.3%} at level {level}" for level in np.flatnonzero(levels))
+            or "none"
+        )
     facts = [
         ("Chip", chip.name),
-        ("Buffer", "{} x {} bytes".format(*chip.shape)),
-        ("Stuck bits", f"{chip.stuck_bits:,} ({chip.rate:.3%}): {sum(low):,} at 0 and {sum(high):,} at 1"),
+        ("Voltage", f"{chip.voltage:g} V" if chip.voltage else ""),
+        ("Buffer", "{} x {} ".format(*chip.shape) + (f"cells of {chip.cell_bits} bits" if chip.cell_bits else "bytes")),
+        (f"Stuck {unit}", f"{count:,} ({chip.rate:.3%}): {kinds}"),
         *(_reading_facts(reading) if reading else []),
     ]
     rows = [
@@ -28,7 +39,7 @@ def describe_faultmap(chip: "FaultMap") -> Document:
         "Fault map",
         facts,
         [Table("By bit", [["Bit", "Stuck at 0", "Stuck at 1"], *rows], brief=False)],
-        headline=f"{chip.name} has {chip.stuck_bits:,} stuck bits: a fault rate of {chip.rate:.3%}.",
+        headline=f"{chip.name} has {count:,} stuck {unit}: a fault rate of {chip.rate:.3%}.",
         subject=[("File", str(chip.path or "")), ("Model and data", "none: a fault map describes only the chip")],
         terms=terms("Stuck bit", "Fault rate", "Buffer", "Bit"),
     )

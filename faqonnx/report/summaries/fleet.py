@@ -41,6 +41,10 @@ def describe_fleet(result: "Fleet") -> Document:
             if result.samples
             else "",
         ),
+        (
+            "Yield by voltage",
+            ", ".join(f"{each['yield']:.1%} at {each['voltage']:g} V" for each in result.yield_by_voltage),
+        ),
         ("Artifacts", ", ".join(f"{count:,} {method}" for method, count in methods.items())),
         ("Undecided", f"{result.undecided:,} of the chips{more}" if result.undecided else ""),
         ("Far from the original", listing([chip.chip for chip in chips if chip.far_from_original])),
@@ -86,6 +90,7 @@ def _chips_table(result: "Fleet", status: str, figures: list["Figure"]) -> Table
         ["Chip", *(chip.chip for chip in chips)],
         ["Status", *[STATUS_WORDS.get(status, status)] * len(chips)],
         ["Method", *("" if troubled else chip.method or "" for chip in chips)],
+        ["Voltage", *(f"{chip.voltage:g} V" if chip.voltage else "" for chip in chips)],
         ["Fault rate", *(percent(chip.rate) for chip in chips)],
         *([figure.label, *(_value(chip, figure) for chip in chips)] for figure in figures),
         ["Reason", *(chip.error or chip.reason or "" if troubled else "" for chip in chips)],

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from faqonnx.base.errors import listing
 from faqonnx.report.document import Document, Fact, Table
 from faqonnx.report.summaries.terms import terms
 from faqonnx.report.summaries.wording import notes, outside_memory, subject
@@ -15,10 +16,18 @@ def describe_inspection(result: "Inspection") -> Document:
     on_chip = any(layer.faulty is not None for layer in result.layers)
     heading = ["Layer", "Storage", "Format", "Filters x inputs", "Start", "Bytes", "Faulty", "Error", "With nearest"]
     rows = [row if on_chip else row[:-3] for row in (heading, *map(_row, result.layers))]
+    if harms := [layer.harm for layer in result.layers if layer.harm is not None]:
+        ranks = {harm: rank for rank, harm in reversed(list(enumerate(sorted(harms, reverse=True), 1)))}
+        cells = (
+            ["", ""] if each.harm is None else [f"{each.harm:.3%}", str(ranks[each.harm])] for each in result.layers
+        )
+        rows = [[*row, *more] for row, more in zip(rows, [["Harm", "Rank"], *cells], strict=True)]
+    worst = sorted((layer for layer in result.layers if layer.harm), key=lambda layer: -(layer.harm or 0))
     facts = [
         ("Weights", f"{result.weights:,}"),
         ("Buffer", "{} x {} bytes, mapping {}".format(*result.buffer, result.mapping)),
         ("Converted for", result.converted_for or ""),
+        ("Most harm", listing([layer.name for layer in worst], 5)),
         *outside_memory([], result.float_layers),
         *_pinned(result.layers),
         *notes(result.notes),
@@ -38,7 +47,14 @@ def describe_inspection(result: "Inspection") -> Document:
         tables_first=True,
         headline=headline,
         subject=[*subject(result.model_name, "", "", ""), ("Chip", result.chip_name)],
-        terms=terms("Buffer", "Mapping", "Start", "Pinned", *["Stuck bit", "Faulty", "Error", "Nearest"] * on_chip),
+        terms=terms(
+            "Buffer",
+            "Mapping",
+            "Start",
+            "Pinned",
+            *["Stuck bit", "Faulty", "Error", "Nearest"] * on_chip,
+            *["Harm"] * bool(harms),
+        ),
     )
 
 

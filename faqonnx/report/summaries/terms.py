@@ -22,6 +22,8 @@ _MEANINGS = {
     "Changed": "The weights to which conversion gave a new value. Healthy ones change too, to make up for faulty ones.",
     "Error": "How far the weights that the chip reads are from the original ones, as a share of their size"
     " (root mean square, RMS).",
+    "Harm": "The error of the outputs, in power over their own, if this layer alone is faulty and is converted without"
+    " data. It is measured on made-up inputs.",
     "Probes": "Made-up inputs, used when there is no data. They are a guide, and no measure of accuracy.",
     "Held back": "Samples that were kept out of the calibration, so that they can judge it.",
     "Pinned": "A pinned layer's channels cannot be reordered to suit the stuck bits.",

@@ -1,0 +1,145 @@
+"""How much each layer harms the outputs on one chip, and which layers to keep in a small fault-free memory."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from faqonnx.base.errors import InputError, UnusableCellError
+from faqonnx.base.progress import Progress, silent
+from faqonnx.base.selection import literal_pattern
+from faqonnx.base.weight import Array, Weight
+from faqonnx.chip.chip import Chip
+from faqonnx.conversion.draft import Draft
+from faqonnx.conversion.original import Original
+from faqonnx.conversion.widening import plan_widening
+from faqonnx.graph.model import Model
+from faqonnx.graph.weights.layer import Layer
+from faqonnx.graph.weights.network import find_network
+from faqonnx.graph.weights.rewrite import write_codes
+
+_BUDGET = re.compile(r"(\d+(?:\.\d+)?) *(%|b|bytes?|[kmg]i?b?)?", re.IGNORECASE)
+_HOPELESS = 1e6  # the harm of a layer that cannot be converted, where a finite number is needed
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The size of the fault-free memory: in bytes, or as a share of the bytes of all the weights."""
+
+    amount: float
+    is_share: bool
+
+    @classmethod
+    def parse(cls, text: str | int) -> "Budget":
+        """kB counts in thousands, and KiB or K in units of 1,024."""
+        match = _BUDGET.fullmatch(str(text).strip())
+        unit = (match[2] or "b").lower() if match else ""
+        if not match or (unit == "%" and float(match[1]) >= 100):
+            raise InputError(
+                f"--protect-budget {text} is no size. Give bytes, as in 4096 or 64KiB, or a share under 100%."
+            )
+        step = 1000 if unit[1:] == "b" else 1024
+        return (
+            cls(float(match[1]) / 100, True)
+            if unit == "%"
+            else cls(float(match[1]) * step ** "bkmg".index(unit[0]), False)
+        )
+
+    def bytes_for(self, weights: list[Weight]) -> int:
+        return int(self.amount * (sum(weight.bytes for weight in weights) if self.is_share else 1))
+
+
+def spend(budget: Budget | None, original: Original, chip: Chip, progress: Progress = silent) -> Chip:
+    """Return the chip with the layers protected that take away the most harm within the budget.
+
+    Layers that are protected already are paid for first.
+    """
+    if budget is None:
+        return chip
+    from scipy.optimize import LinearConstraint, milp
+
+    weights = original.network.weights
+    placed, room = chip.place(weights), budget.bytes_for(weights)
+    left = room - sum(weight.bytes for weight in weights if weight.name not in placed)
+    if left < 0:
+        raise InputError(f"The protected layers take {room - left:,} bytes, more than --protect-budget's {room:,}.")
+    sizes = {weight.name: weight.bytes for weight in weights if weight.name in placed and weight.bytes <= left}
+    harms = {
+        name: min(harm, _HOPELESS) for name, harm in measure_harm(original, chip, set(sizes), progress).items() if harm
+    }
+    if not harms:
+        return chip
+    gains = np.array(list(harms.values()))
+    fits = LinearConstraint([sizes[name] for name in harms], ub=left)
+    chosen = milp(-gains / np.median(gains), integrality=1, bounds=(0, 1), constraints=fits).x > 0.5
+    names = [name for name, is_chosen in zip(harms, chosen, strict=True) if is_chosen]
+    return replace(chip, protect=(*chip.protect, *map(literal_pattern, names)))
+
+
+def measure_harm(original: Original, chip: Chip, names: set[str], progress: Progress = silent) -> dict[str, float]:
+    """Return, for each of these layers, the power of the outputs' error over that of the outputs if it alone is faulty.
+
+    The layer is converted without data first, since that mends some layers far better than others. Such harms about add up.
+    """
+    from faqonnx.conversion.methods.balanced import Balanced
+    from faqonnx.conversion.transforms import TRANSFORMS
+    from faqonnx.runtime.stretches import run_model
+
+    original = original.widened(plan_widening(original, chip, "balanced"))
+    if (baseline := original.baseline) is None:
+        raise InputError(
+            "The harm of each layer is measured by running the model, which fails on made-up inputs. Give data."
+        )
+    cells = {name: placement.cells(chip.faultmap) for name, placement in chip.place(original.network.weights).items()}
+    harms = dict.fromkeys((name for name in cells if name in names), 0.0)
+    for name in list(cells):
+        try:
+            cells[name].require_usable()
+        except UnusableCellError:
+            del cells[name]
+            harms |= {name: math.inf} if name in harms else {}
+    draft = Draft(
+        original, find_network(Model.load(original.network.model)), cells, "balanced", fixed_scales=set(cells)
+    )
+    for transform in TRANSFORMS:
+        transform(draft)
+    for layer in (layer for layer in draft.network.layers if layer.name in draft.pending):
+        write_codes({layer: draft.codes(layer)})
+    chooser, model = Balanced(draft), draft.network.model
+    expected = _values(run_model(model, baseline.feeds, caches=False))
+    layers = [
+        layer
+        for layer in draft.network.layers
+        if layer.name in harms and layer.name in cells and cells[layer.name].faulty
+    ]
+    for done, layer in enumerate(layers):
+        progress("Measuring each layer's harm", done, len(layers))
+        codes = chooser.choose(layer, layer.codes(), cells[layer.name].aimed_at(layer.codes())).codes
+        found = _values(run_model(model, baseline.feeds, partial(_only, layer.name, codes), caches=False))
+        errors = [_relative_error(ours, theirs) for ours, theirs in zip(found, expected, strict=True)]
+        harms[layer.name] = float(np.mean(errors))
+    return harms
+
+
+def _only(name: str, codes: Array, layer: Layer) -> Array | None:
+    return codes if layer.name == name else None
+
+
+def _values(batches: list[list[Array]]) -> list[Array]:
+    """Return each output that has numbers, as one vector over all batches."""
+    outputs = (
+        [each for each in output if isinstance(each, np.ndarray) and each.dtype.kind in "fiu"]
+        for output in zip(*batches, strict=True)
+    )
+    return [np.concatenate([each.ravel() for each in output], dtype=np.float32) for output in outputs if output]
+
+
+def _relative_error(ours: Array, theirs: Array) -> float:
+    """An output of another length, or one that is no longer finite, counts as lost."""
+    if ours.shape != theirs.shape or (np.isfinite(ours) != np.isfinite(theirs)).any():
+        return 1.0
+    finite = np.isfinite(theirs)
+    signal = float(theirs[finite].var(dtype=np.float64)) if finite.any() else 0.0
+    return float(np.square(ours[finite] - theirs[finite], dtype=np.float64).mean()) / signal if signal else 0.0

@@ -1,0 +1,109 @@
+"""Finding a lot's chips among its fault maps. A chip may have several: at different voltages, or from retests."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from faqonnx.base.digests import settings_digest
+from faqonnx.base.errors import InputError
+from faqonnx.base.files import PathLike
+from faqonnx.chip.faultmap import FaultMap
+from faqonnx.chip.generate import merge_faultmaps
+from faqonnx.release.lot import ChipResult, file_stem
+
+Source = FaultMap | PathLike
+
+
+class _Test(NamedTuple):
+    """What is kept of one fault map while the lot is sorted. Its masks are read again when the chip's turn comes."""
+
+    source: Source
+    row: ChipResult
+    has_id: bool
+
+
+@dataclass(frozen=True)
+class TestedChip:
+    """A chip's row as far as it is known before converting, and its maps."""
+
+    row: ChipResult
+    sources: list[Source]
+    voltages: list[float]
+
+
+def find_chips(faultmaps: Sequence[Source]) -> list[TestedChip]:
+    """A folder stands for the .npz files in it and in its folders, in the same order on every system."""
+    groups: dict[object, list[_Test]] = defaultdict(list)
+    for place, source in enumerate(_expand(faultmaps)):
+        try:
+            faultmap = FaultMap.load(source)
+        except InputError as error:
+            groups[place].append(
+                _Test(source, ChipResult(Path(str(source)).stem, str(source), error=str(error)), False)
+            )
+            continue
+        row = ChipResult(
+            faultmap.name, str(faultmap.path or ""), faultmap.digest, faultmap.rate, voltage=faultmap.voltage
+        )
+        groups[file_stem(row.chip).casefold()].append(_Test(source, row, bool(faultmap.chip_id)))
+    return [_as_chip(tests) for tests in groups.values()]
+
+
+def cumulative(maps: Sequence[FaultMap]) -> list[FaultMap]:
+    """Return a map for each of a chip's voltages, the lowest first, with the faults of all higher voltages as well.
+
+    A bit that fails one way at one voltage and the other way at a higher one rules the lower voltage out, and all below.
+    """
+    if len(maps) == 1:
+        return list(maps)
+    joined: list[FaultMap] = []
+    for voltage in sorted({each.voltage or 0 for each in maps}, reverse=True):
+        try:
+            found = merge_faultmaps([*joined[:1], *(each for each in maps if (each.voltage or 0) == voltage)])
+        except InputError:
+            if not joined or len({(each.shape, each.cell_bits) for each in maps}) > 1:
+                raise
+            break
+        joined.insert(0, replace(found, chip_id=maps[0].name))
+    return joined
+
+
+def _as_chip(tests: list[_Test]) -> TestedChip:
+    """Names that only some file systems tell apart count as the same."""
+    (first, *others), rows = tests, [test.row for test in tests]
+    voltages = sorted({row.voltage for row in rows if row.voltage})
+    if not others:
+        return TestedChip(replace(first.row, voltage=None), [first.source], voltages)
+    both = f"{first.row.faultmap or first.row.chip} and {others[0].row.faultmap or others[0].row.chip}"
+    if len({row.chip for row in rows}) > 1 or not (all(test.has_id for test in tests) or len(voltages) == len(tests)):
+        raise InputError(
+            f"Two chips are named {first.row.chip}: {both}. Give each a name of its own, or the maps of one chip the same"
+            " one: `faultmap merge MAP --chip-id NAME -o NEW` renames a map."
+        )
+    if voltages and not all(row.voltage for row in rows):
+        unmarked = next(row for row in rows if not row.voltage)
+        raise InputError(
+            f"{unmarked.faultmap or 'A map'} has no voltage, though other maps of {first.row.chip} do. Import it with --voltage."
+        )
+    digest = settings_digest(sorted([row.voltage or 0, row.faultmap_sha256] for row in rows))
+    row = ChipResult(
+        first.row.chip, "; ".join(row.faultmap for row in rows), digest, max(row.rate or 0 for row in rows)
+    )
+    return TestedChip(row, [test.source for test in tests], voltages)
+
+
+def _expand(faultmaps: Sequence[Source]) -> list[Source]:
+    sources: list[Source] = []
+    for source in [faultmaps] if isinstance(faultmaps, str | Path) else faultmaps:
+        if isinstance(source, FaultMap):
+            sources.append(source)
+        elif Path(source).is_dir():
+            found = {path.relative_to(source).parts: path for path in Path(source).rglob("*.[nN][pP][zZ]")}
+            sources += [found[parts] for parts in sorted(found) if not any(part.startswith(".") for part in parts)]
+        elif not Path(source).name.startswith("._"):  # macOS puts one beside each file on a foreign disk
+            sources.append(source)
+    if not sources:
+        raise InputError("There are no chips. Give fault maps, or a folder of them.")
+    return sources
