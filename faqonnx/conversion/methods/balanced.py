@@ -6,9 +6,11 @@ from faqonnx.base.threads import one_blas_thread
 from faqonnx.base.weight import Array
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.conversion.draft import Draft
+from faqonnx.conversion.methods.gains import plain_gains
 from faqonnx.conversion.methods.hessian import DenseHessian, FactoredHessian
 from faqonnx.conversion.methods.method import Choice, Chooser
 from faqonnx.conversion.methods.solver import Solver
+from faqonnx.graph.weights.affine import Affine
 from faqonnx.graph.weights.blocks import Blocks, has_free_scales
 from faqonnx.graph.weights.layer import Layer
 
@@ -32,10 +34,10 @@ class Balanced(Chooser):
             cause = "its input cannot be seen" if self.prior.runs else "the model does not run on made-up inputs"
             note = f"{cause}, and a flat prior is used"
         if grid := self.blocks(layer, cells):
-            hessian = None if reason or not self.takes_whole_hessian(layer, grid) else self._hessian(layer).whole()
-            if hessian is None and layer.weight.kind != "embedding":
+            whole = None if reason or not self.takes_whole_hessian(layer, grid) else self._hessian(layer).whole()
+            if whole is None and layer.weight.kind != "embedding":
                 note = f"its blocks' errors do not cancel, since {reason or 'they lie across filters or groups'}"
-            codes, grid = self.solve_blocks(layer, cells, grid, self.draft.real(layer, codes, grid), hessian)
+            codes, grid = self.solve_blocks(layer, cells, grid, self.draft.real(layer, codes, grid), whole)
             return Choice(codes, "balanced", note, grid)
         scales, zero_points, floats = layer.scales(), layer.zero_points(), self.draft.floats(layer)
         targets = codes if floats is None else floats / scales + zero_points
@@ -43,8 +45,14 @@ class Balanced(Chooser):
             cells.require_usable()
             rounded = cells.nearest(codes) if floats is None else cells.projection(slice(None))(targets.astype("f4"))
             return Choice(rounded, "nearest", reason)
-        solver = Solver(cells, self._hessian(layer), _PENALTIES)
-        return Choice(solver.solve(targets, scales, zero_points)[0], "balanced", note)
+        hessian, kept = self._hessian(layer), self.draft.original.options.kept
+        if layer.name in self.draft.original.widened_layers and layer.name not in self.draft.fixed_scales:
+            affine = Affine.of(layer, keep_bias="bias" in kept, keep_scales="scales" in kept)
+            if affine.scale is not None:
+                gains = plain_gains(targets - zero_points, zero_points, cells, hessian.units, affine.smallest_gains())
+                targets = (targets - zero_points) / gains[:, None] + zero_points
+                affine.write(np.zeros(1), gains)
+        return Choice(Solver(cells, hessian, _PENALTIES).solve(targets, scales, zero_points)[0], "balanced", note)
 
     def choose_early(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
         return Balanced.choose(self, layer, codes, cells)

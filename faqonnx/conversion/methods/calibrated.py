@@ -75,7 +75,9 @@ class Calibrated(Balanced):
                 affine.write(regression.shifts(grid.real(codes)), np.ones(1))
             return Choice(codes, self.draft.method, blocks=grid)
         smallest_gains = None if affine.scale is None else affine.smallest_gains()
-        codes, shifts, gains = regression.round(layer.scales(), layer.zero_points(), cells, smallest_gains)
+        codes, shifts, gains = regression.round(
+            layer.scales(), layer.zero_points(), cells, smallest_gains, spread=layer.name in original.widened_layers
+        )
         affine.write(shifts, gains)
         return Choice(codes, self.draft.method)
 

@@ -7,6 +7,7 @@ import numpy as np
 from faqonnx.base.threads import in_threads
 from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.protocol import Cells
+from faqonnx.conversion.methods.gains import plain_gains
 from faqonnx.conversion.methods.hessian import DenseHessian, FactoredHessian, Hessian
 from faqonnx.conversion.methods.solver import Solver
 from faqonnx.conversion.statistics.covariance import Covariance
@@ -16,7 +17,7 @@ _EXACT_INPUTS, _RANK = 600, 512  # longer filters keep only so many directions o
 _PENALTIES = np.geomspace(0.02, 2, 12)
 _FEW_PENALTIES = np.repeat(np.geomspace(0.5, 2.0, 2), 3)  # for a whole H, each of whose inverses is costly
 _GAINS = (1.3, 1.75, 0.8, 1.15, 1.5, 2.1, 0.65)  # other scales to try, the most useful first
-_COARSE_BITS, _COARSE_GAINS = 4, np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.42, 0.35, 1.15], np.float32)
+_COARSE_BITS = 4
 _WEIGHTS_TRIED = 1 << 21  # over all gains: long filters average their faults out, and gain little from another scale
 
 
@@ -80,15 +81,18 @@ class Regression:
         return np.asarray(self.mean_output - (real.reshape(groups, -1, width) * self.mean_input).sum(-1).ravel())
 
     def round(
-        self, scales: Array, zero_points: Array, cells: Cells, smallest_gains: Array | None
+        self, scales: Array, zero_points: Array, cells: Cells, smallest_gains: Array | None, *, spread: bool
     ) -> tuple[Array, Array, Array]:
-        """Codes; each filter's shift of its bias; and its gain in scale, which is 1 unless `smallest_gains` is given."""
+        """Codes; each filter's shift of its bias; and its gain in scale, which is 1 unless `smallest_gains` is given.
+
+        With `spread`, smaller scales are worth trying whatever the layer.
+        """
         wanted = np.clip(self.targets / np.where(np.abs(scales) > 1e-30, scales, np.inf), -1e6, 1e6)
         is_whole = isinstance(self.hessian, DenseHessian)
         solver = Solver(cells, self.hessian, _FEW_PENALTIES if is_whole else _PENALTIES)
         first = np.ones(len(wanted), np.float32)
-        if smallest_gains is not None and (cells.format.bits <= _COARSE_BITS or is_whole):
-            first = _best_plain_gains(wanted, zero_points, cells, self.hessian.units, smallest_gains)
+        if smallest_gains is not None and (cells.format.bits <= _COARSE_BITS or is_whole or spread):
+            first = plain_gains(wanted, zero_points, cells, self.hessian.units, smallest_gains)
         codes, least = solver.solve(wanted / first[:, None] + zero_points, scales, zero_points)
         gains, least = first.copy(), least * first**2
         for step in _GAINS[: _WEIGHTS_TRIED // wanted.size] if smallest_gains is not None and not is_whole else ():
@@ -97,16 +101,6 @@ class Regression:
             better = (losses * gain**2 < least) & (np.asarray(smallest_gains) <= gain)
             codes[better], gains[better], least[better] = tried[better], gain[better], (losses * gain**2)[better]
         return codes, self.shifts((codes - zero_points) * scales * gains[:, None]), gains
-
-
-def _best_plain_gains(wanted: Array, zero_points: Array, cells: Cells, units: Array, smallest_gains: Array) -> Array:
-    """Return the gain of each filter's scale under which plain rounding errs least. Codes that are spread out meet less harm."""
-    project, errors = cells.projection(slice(None)), []
-    for gain in _COARSE_GAINS:
-        targets = (wanted / gain + zero_points).astype(np.float32)
-        loss = np.square((project(targets) - targets).reshape(len(units), -1, units.shape[2]) * units).sum(2).ravel()
-        errors.append(np.where(smallest_gains <= gain, loss * gain**2, np.inf))
-    return np.asarray(_COARSE_GAINS[np.argmin(errors, 0)])
 
 
 def _units(power: Array, mean_input: Array) -> Array:
