@@ -49,7 +49,7 @@ class Holdout:
         if not pool.fills_several_batches:
             raise InputError(
                 f"{dataset.name} fills only one run of the model, and some samples must be held back to check the"
-                " result. Give more, ideally a few hundred."
+                " result. Give more, ideally a few hundred samples, or for text some thousand words or a shorter --context."
             )
         prints = list(pool.fingerprints)
         count = min(pool.count // _HELD_BACK, most_compared(signature, pool.samples[0]) or pool.count)

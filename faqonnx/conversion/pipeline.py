@@ -102,7 +102,7 @@ def convert_for(
     progress: Progress = silent,
 ) -> Conversion:
     """Convert an original for one chip. The last use of an original may be `in_place`, which saves a copy of the model."""
-    job = _Job.of(original, chip, progress)
+    job, tensors = _Job.of(original, chip, progress), _stored_tensors(original.network)
     before = job.likeness(original.network.model, on_chip=True) if fidelity else None
     if plan := plan_widening(original, chip, method):
         original = original.widened(plan)
@@ -118,6 +118,11 @@ def convert_for(
             f"{len(plan):,} layers are written as int16, at opset 21 or later, to use the whole range of the cells."
         )
         result = replace(result, notes=[*result.notes, widths])
+    if tensors < len(result.layers) and (copies := _stored_tensors(find_network(result.model)) - tensors) > 0:
+        parted = (
+            f"Layers that shared their weights meet different cells, so the file has {copies:,} more of those tensors."
+        )
+        result = replace(result, notes=[*result.notes, parted])
     if before is None:
         return result
     after = result.held_back or job.likeness(result.model, on_chip=False)  # every weight reads back now
@@ -166,6 +171,10 @@ def _rewrite(job: "_Job", method: Method, network: Network, output: Path | None)
         output=output,
         notes=draft.notes,
     )
+
+
+def _stored_tensors(network: Network) -> int:
+    return len({id(layer.storage.tensor) for layer in network.layers})
 
 
 def _chooser(method: Method) -> type[Chooser]:

@@ -18,6 +18,8 @@ from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer
 
+NOT_REORDERED = "not fully reordered"  # how a layer's note on that begins
+
 
 @dataclass(frozen=True)
 class LayerConversion:
@@ -103,6 +105,13 @@ class Fidelity:
     inputs: Literal["probes", "held-back samples"]
     before: Likeness
     after: Likeness
+
+    @property
+    def got_worse(self) -> bool:
+        """Whether the error has more than doubled, which no conversion should do."""
+        before, after = self.before.figures, self.after.figures
+        is_noisier = after.get("sqnr_db", math.inf) < before.get("sqnr_db", -math.inf) - 3
+        return is_noisier or after.get("kl", 0) > 2 * before.get("kl", math.inf) + 1e-3
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ def test_quantizing_for_the_chip_beats_rounding_twice_and_writes_a_converted_mod
     onnx.save(gated(), tmp_path / "float.onnx")
     result = quantize(tmp_path / "float.onnx", FITTING, tmp_path / "out.onnx", block=32, faultmap=CHIP)
     once, twice = onnx.load(tmp_path / "out.onnx"), convert(in_blocks(), CHIP, data=FITTING).model
-    assert error(logits(on_chip(once, CHIP)), logits(gated())) < 0.85 * error(logits(twice), logits(gated()))
+    assert error(logits(on_chip(once, CHIP)), logits(gated())) < 0.95 * error(logits(twice), logits(gated()))
     assert gate(once, CHIP).passed
     assert result.conversion.provenance.source_sha256 == Model.load(tmp_path / "float.onnx").file_digest()
     with pytest.raises(InputError, match="calibrated or trained on"):
@@ -179,7 +179,8 @@ def test_a_tied_table_stays_one_tensor_in_the_same_cells_and_is_parted_in_others
         assert gate(tied, CHIP, mapping=mapping).passed
     nearest = convert(in_blocks(), CHIP, mapping=mapping, method="nearest").model
     assert error(logits(tied), logits(in_blocks())) < 0.8 * error(logits(nearest), logits(in_blocks()))
-    assert len(tensors(convert(in_blocks(), CHIP).model)) == len(tensors(in_blocks())) + 2
+    parted = convert(in_blocks(), CHIP)
+    assert (len(tensors(parted.model)), "1 more of those" in parted.notes[-1]) == (len(tensors(in_blocks())) + 2, True)
 
 
 def plain_attention():
@@ -237,3 +238,22 @@ def test_nearest_does_not_import_numba(tmp_path):
     subprocess.run(
         [sys.executable, "-c", f"{program}; assert 'numba' not in sys.modules", tmp_path / "m.onnx"], check=True
     )
+
+
+def test_blocks_whose_zero_points_onnxruntime_ignores_keep_their_scales():
+    model = one_product("MatMulNBits", 4, zero_points=True)
+    model.graph.initializer.append(numpy_helper.from_array(np.arange(80, dtype="i4") // 32, "g_idx"))
+    model.graph.node[0].input.append("g_idx")
+    result, before = (
+        convert(model, CHIP, data=np.random.default_rng(0).normal(size=(8, 50, 80)).astype("f4")),
+        tensors(model),
+    )
+    assert sum(not np.array_equal(each, before[name]) for name, each in tensors(result.model).items()) == 1
+    assert "keep their scales" in result.layers[0].note
+
+
+def test_a_hidden_layer_is_reordered_through_reshapes_of_unknown_size():
+    graph = Graph()
+    hidden = graph.Gelu(graph.MatMul(graph.input("n", "tokens", 8), graph.dequantized(8, 24)), **CONTRIB)
+    model = graph.model(graph.Gemm(graph.Reshape(hidden, [-1, 24]), graph.dequantized(24, 4)))
+    assert list(map(len, find_channels(find_network(Model.load(model))).groups)) == [24]

@@ -72,6 +72,10 @@ class Balanced(Chooser):
         from faqonnx.conversion.methods.block_solver import BlockSolver, Freedom  # numba is slow to import
 
         free = "scales" not in self.draft.original.options.kept and has_free_scales(layer)
+        if not has_free_scales(layer):
+            self.draft.layer_notes[layer.name].append(
+                "its blocks keep their scales, which cannot be changed safely in this form"
+            )
         free &= layer.name not in self.draft.fixed_scales
         varies = bool(np.ptp(grid.zero_points)) and not (grid.zero_points % 1).any()
         freedom = Freedom(scales=free, signs=free and bool(grid.scales.min() < 0), zero_points=free and varies)

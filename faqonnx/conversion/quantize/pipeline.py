@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
@@ -14,7 +16,6 @@ from faqonnx.base.results import Result
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
-from faqonnx.conversion.fidelity import Baseline, most_compared
 from faqonnx.conversion.options import ConversionOptions
 from faqonnx.conversion.quantize.for_chip import FloatTwin, converted
 from faqonnx.conversion.quantize.in_blocks import BLOCK_SIZES, quantized_in_blocks
@@ -24,12 +25,9 @@ from faqonnx.conversion.result import Conversion, Likeness
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.data.signature import Signature
-from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model, ModelSource
-from faqonnx.graph.records.provenance import is_hardened
+from faqonnx.graph.records.provenance import forget_conversion, is_hardened
 from faqonnx.graph.weights.network import Network, find_network
-
-_JUDGED_SAMPLES, _JUDGED_VALUES = 64, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,7 @@ def quantize(
     original = flattened(given)
     _require_float(original)
     if block:
-        rounded = _in_blocks(original, dataset, bits, block, for_chip=bool(chip))
+        rounded = _in_blocks(original, dataset, bits, block, progress, for_chip=bool(chip))
     else:
         rounded = _as_qdq(original, dataset, bits, per_channel, progress, for_chip=bool(chip))
     network, conversion = find_network(rounded.model), None
@@ -153,28 +151,36 @@ def _as_qdq(
     )
 
 
-def _in_blocks(original: Model, dataset: Dataset, bits: int, block: int, *, for_chip: bool) -> _Rounded:
-    model = quantized_in_blocks(original, bits, block)
+def _in_blocks(
+    original: Model, dataset: Dataset, bits: int, block: int, progress: Progress, *, for_chip: bool
+) -> _Rounded:
+    """Without a chip the codes are fitted just the same, for a healthy one."""
+    model, twin = quantized_in_blocks(original, bits, block), FloatTwin(original)
     _require_layers(model, original)
     if for_chip:
-        return _Rounded(model=model, twin=FloatTwin(original), activations=NONE, samples=0, notes=[])
-    signature = Signature.of(original)
-    most = most_compared(signature, next(dataset.batches(signature, 1))) or _JUDGED_SAMPLES
-    batches = dataset.sample(signature, min(most, _JUDGED_SAMPLES), _JUDGED_VALUES, 16)
-    likeness = Baseline.of(original, batches).compare(model, TaskOptions())
-    if likeness.is_far:
+        return _Rounded(model=model, twin=twin, activations=NONE, samples=0, notes=[])
+    healthy = Chip.load(FaultMap(*np.zeros((2, 1, 1), np.uint8)))
+    fitted = converted(model, twin, original, healthy, dataset, ConversionOptions(), None, progress)
+    if fitted.held_back and fitted.held_back.is_far:
         raise InputError(
-            f"{original.name} does not survive quantization to {bits} bits in blocks of {block}: {likeness.in_words}."
-            " Nothing was written. Use more bits or smaller blocks."
+            f"{original.name} does not survive quantization to {bits} bits in blocks of {block}: {fitted.held_back.in_words}."
+            " Nothing was written. Use more bits, or give more data."
         )
-    return _Rounded(model=model, twin=None, activations=NONE, samples=likeness.samples, notes=[], likeness=likeness)
+    forget_conversion(fitted.model)
+    return _Rounded(
+        model=fitted.model, twin=None, activations=NONE, samples=fitted.samples, notes=[], likeness=fitted.held_back
+    )
 
 
 def _require_scheme(bits: int, block: int | None, per_channel: bool) -> None:
     if bits not in (8, 4, *([2] if block else [])):
         raise InputError(f"Weights of {bits} bits cannot be made. Choose 8 or 4, or with --block also 2.")
-    if block is not None and (block not in BLOCK_SIZES or not per_channel):
-        raise InputError(f"--block takes {listing(list(map(str, BLOCK_SIZES)))}, and does not go with --per-tensor.")
+    if block is not None and block not in BLOCK_SIZES:
+        raise InputError(
+            f"--block {block} is no size that onnxruntime takes. Give {listing(list(map(str, BLOCK_SIZES)))}."
+        )
+    if block and not per_channel:
+        raise InputError("With --block each block has a scale of its own. Leave out --per-tensor.")
 
 
 def _require_layers(model: Model, original: Model) -> Network:

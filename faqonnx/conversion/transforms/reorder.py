@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from faqonnx.base.threads import one_blas_thread
 from faqonnx.conversion.draft import Draft, Order
+from faqonnx.conversion.result import NOT_REORDERED
 from faqonnx.conversion.statistics.prior import Prior
 from faqonnx.conversion.transforms.assignment import choose_order
 from faqonnx.conversion.transforms.importance import Importance, weigh
@@ -36,7 +37,7 @@ def reorder(draft: Draft) -> None:
         if cells is None:
             continue
         if reason := renumbering.channels.pinned.get(layer.name) or (cells.faulty and cells.why_no_costs):
-            draft.layer_notes[layer.name].append(f"not fully reordered, since {reason}")
+            draft.layer_notes[layer.name].append(f"{NOT_REORDERED}, since {reason}")
         weight = layer.weight
         draft.reorder(
             layer, Order(renumbering.filters(weight), renumbering.inputs(weight), renumbering.input_channels(weight))

@@ -37,6 +37,12 @@ class TensorFacts:
         except InputError:
             return None
 
+    def entries(self, name: str) -> list[int]:
+        """Return the entries of a shape that is a constant or is joined from its entries, with 0 for an unknown one."""
+        joined = self._scope.producer(name)
+        parts = map(self.value, joined.input if joined is not None and operator(joined) == "Concat" else [name])
+        return [size for part in parts for size in ([0] if part is None else np.ravel(part).tolist())]
+
     def is_uniform(self, name: str, depth: int = 0) -> bool:
         """Tell whether all values of the tensor are known to be equal, so that no order matters."""
         if name not in self._uniform:

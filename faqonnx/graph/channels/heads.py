@@ -64,11 +64,8 @@ def _enclosed(state: TrackingState, node: NodeProto, numbers: Array, size: int) 
 
 
 def _head_size(state: TrackingState, reshape: NodeProto, width: int) -> int | None:
-    """The target shape is [samples, positions, heads, size]. It is a constant, or is joined from its entries."""
-    joined = state.scope.producer(reshape.input[1])
-    names = joined.input if joined is not None and operator(joined) == "Concat" else reshape.input[1:]
-    parts = [state.facts.value(name) for name in names]
-    sizes = [size for part in parts for size in ([0] if part is None else np.ravel(part).tolist())]
+    """The target shape is [samples, positions, heads, size]."""
+    sizes = state.facts.entries(reshape.input[1])
     if len(sizes) != 4:
         return None
     size = sizes[3] if sizes[3] > 0 else width // sizes[2] if sizes[2] > 0 else 0

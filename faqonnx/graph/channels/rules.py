@@ -141,6 +141,9 @@ def _flatten(state: TrackingState, node: NodeProto) -> Tracked:
 def _reshape(state: TrackingState, node: NodeProto) -> Tracked:
     """The channels' axis must stay whole, or be merged with all the axes after it."""
     channels = _input_with_fixed_arguments(state, node)
+    keeps_last = node.op_type == "Reshape" and state.facts.entries(node.input[1])[-1:] == [len(channels.numbers)]
+    if keeps_last and channels.axis == -1 and not channels.flat:  # whatever the other axes are
+        return replace(channels, rank=state.facts.rank(node.output[0]))
     before, after = state.facts.shape(node.input[0]), state.facts.shape(node.output[0])
     if not before or not after or before[channels.axis] != len(channels.numbers):
         raise Pinned

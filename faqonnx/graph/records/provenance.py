@@ -83,6 +83,13 @@ def record_fitted(model: Model, fingerprints: Sequence[str]) -> None:
         write_names(model, _FITTED_KEY, dict.fromkeys([*(read_names(model, _FITTED_KEY) or ()), *fingerprints]))
 
 
+def forget_conversion(model: Model) -> None:
+    """Make a model that was fitted for a healthy chip an original again. Its samples still must not judge it."""
+    record_fitted(model, sorted(fitted_samples(model)))
+    entries = model.proto.metadata_props
+    del entries[next(place for place, entry in enumerate(entries) if entry.key == KEY)]
+
+
 def is_hardened(model: Model) -> bool:
     return read_names(model, _HARDENED_KEY) is not None
 

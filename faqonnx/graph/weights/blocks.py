@@ -80,7 +80,9 @@ class Blocks:
 
 def has_free_scales(layer: Layer) -> bool:
     """Whether new scales can be written for the layer's blocks without touching any other weights."""
-    storage = layer.storage
+    storage, params = layer.storage, layer.storage.quant_params
+    if params.block_index and params.zero_point and params.packed_bits:
+        return False  # onnxruntime ignores packed zero points beside g_idx, so what a block stands for is in doubt
     whole = layer.weight.size == math.prod(storage.quant_params.shape) or not storage.is_shared
     return storage.tensor.data_type == storage.code_type and (whole or layer.operand.packed)
 

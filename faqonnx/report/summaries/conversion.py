@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from faqonnx.base.errors import listing
+from faqonnx.conversion.result import NOT_REORDERED
 from faqonnx.report.document import Document, Fact, Table
 from faqonnx.report.summaries.terms import method_terms, terms
 from faqonnx.report.summaries.wording import notes, outside_memory, subject, training_facts
@@ -12,17 +13,11 @@ from faqonnx.report.summaries.wording import notes, outside_memory, subject, tra
 if TYPE_CHECKING:
     from faqonnx import Conversion, Quantization, Retraining
 
-_MOST_NOTES = 12
+_MOST_NOTES, _MOST_PINNED = 12, 3
 
 
 def describe_conversion(result: "Conversion") -> Document:
-    record, noted_layers = result.provenance, defaultdict(list)
-    for layer in result.layers:
-        if layer.note:
-            noted_layers[f"{layer.method}: {layer.note}"].append(layer.name)
-    layer_notes = [f"{listing(names)} ({note})" for note, names in noted_layers.items()]
-    if len(layer_notes) > _MOST_NOTES:
-        layer_notes[_MOST_NOTES:] = [f"{len(layer_notes) - _MOST_NOTES} more like these; --report and --json have all"]
+    record = result.provenance
     facts = [
         ("Chip", f"{record.chip}, mapping {record.mapping}"),
         (
@@ -31,7 +26,7 @@ def describe_conversion(result: "Conversion") -> Document:
         ),
         ("Layers", f"{len(result.layers):,}, with {result.weights:,} weights"),
         *outside_memory(record.protected, result.float_layers),
-        *notes([*result.notes, *layer_notes]),
+        *notes([*result.notes, *_layer_notes(result)]),
         ("Met a fault", f"{result.faulty:,} weights ({result.faulty / result.weights:.1%})"),
         ("Changed", f"{result.changed:,} weights ({result.changed / result.weights:.1%})"),
         *_fidelity(result),
@@ -67,6 +62,24 @@ def describe_conversion(result: "Conversion") -> Document:
     return Document("Conversion", facts, [*tables, table], verdict, good, subject=about, terms=words)
 
 
+def _layer_notes(result: "Conversion") -> list[str]:
+    """One line for each note, with its layers. Reasons for not reordering each name a node, so many of them share a line."""
+    noted: dict[str, list[str]] = defaultdict(list)
+    pinned: dict[str, list[str]] = defaultdict(list)
+    for layer in result.layers:
+        if layer.note:
+            (pinned if layer.note.startswith(NOT_REORDERED) else noted)[f"{layer.method}: {layer.note}"].append(
+                layer.name
+            )
+    if len(pinned) > _MOST_PINNED:
+        pinned = {
+            "not fully reordered; `faqonnx inspect` says why": [name for names in pinned.values() for name in names]
+        }
+    lines = [f"{listing(names)} ({note})" for note, names in (noted | pinned).items()]
+    more = len(lines) - _MOST_NOTES
+    return lines if more <= 0 else [*lines[:_MOST_NOTES], f"{more} more like these; --json has all"]
+
+
 def _samples(result: "Conversion") -> str:
     if not result.samples:
         return f"{result.fidelity.after.samples:,} {result.fidelity.inputs}" if result.fidelity else ""
@@ -84,6 +97,11 @@ def _conversion_verdict(result: "Conversion") -> tuple[str, bool | None]:
         return (
             f"{reads_back}, but on {fidelity.inputs} the outputs are FAR from the original's."
             f" Measure the loss with `faqonnx gate`, and try {remedy}."
+        ), False
+    if fidelity.got_worse:
+        return (
+            f"{reads_back}, but on {fidelity.inputs} the outputs are WORSE than without conversion."
+            " Measure both with `faqonnx evaluate`, and try --method nearest."
         ), False
     if not fidelity.after.telling:
         return (
