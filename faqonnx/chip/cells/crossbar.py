@@ -81,10 +81,19 @@ class CrossbarCells(Cells):
         cells cannot hold is programmed as on a healthy chip.
         """
         numbers = self.numbers() if numbers is None else numbers
-        sums, crossbar = self._sums, self.crossbar
-        rest = codes.astype(np.int32) - self.format.middle - crossbar.values.start
-        numbers = np.where(sums[-1][numbers, rest], numbers, 0)
-        levels = np.zeros((*codes.shape, len(self._order)), np.uint8)
+        reach, places = self._sums[-1], codes.astype(np.int32) - self.format.middle - self.crossbar.values.start
+        cases = numbers * reach.shape[1] + places
+        cases = np.where(reach.take(cases), cases, places)
+        occurs = np.zeros(
+            reach.size, bool
+        )  # many weights share a pattern and a value, and each such case is solved once
+        occurs[cases] = True
+        solved = self._solve(*np.divmod(np.flatnonzero(occurs), reach.shape[1]))
+        return np.asarray(solved.take((occurs.cumsum(dtype=np.int32) - 1).take(cases), 0))
+
+    def _solve(self, numbers: Array, rest: Array) -> Array:
+        """Return the levels by which cells of these patterns reach these places among the crossbar's values."""
+        sums, crossbar, levels = self._sums, self.crossbar, np.zeros((len(rest), len(self._order)), np.uint8)
         for before, cell in zip(sums[-2::-1], self._order[::-1], strict=True):
             worth = int(crossbar.significance[cell])
             for level in reversed(range(1 << crossbar.cell_bits)):
