@@ -75,12 +75,16 @@ def ecc(subjects: list[Subject]) -> None:
 
 
 def unknown(subjects: list[Subject]) -> None:
-    rates = (0, 0.0001, 0.0005, 0.002, 0.005)
+    rates = (0, 0.0005, 0.002, 0.005)
     heading("Model", "Known", *(f"{rate:.2%} unknown" for rate in rates))
     for each in subjects:
         for known in (0.04, 0.1):
             model = each.converted(chip := faqonnx.generate_faultmap(known, 0))
+            allowing = (
+                each.lost(each.converted(chip, unknown_rate=rate), chip, unknown_rate=rate) for rate in rates[1:]
+            )
             row(each.name, f"{known:.0%}", *(each.lost(model, chip, unknown_rate=rate) for rate in rates))
+            row("Allowing for them", "", "", *allowing)
 
 
 def budget(subjects: list[Subject]) -> None:

@@ -18,6 +18,7 @@ from .output import present, progress_bar
 @options.task
 @options.hardware(fallback="tpu")
 @options.protect_budget
+@click.option("--unknown-rate", type=float, help="Allow for this share of further stuck bits that the fault map lacks.")
 @options.conversion
 @click.option(
     "--fidelity/--no-fidelity", default=True, help="Compare the outputs with the original's, before and after."

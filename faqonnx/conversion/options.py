@@ -14,13 +14,19 @@ KEEPABLE = ("bias", "scales")
 
 @dataclass(frozen=True)
 class ConversionOptions(Options):
-    """`reorder` lets channels move. `keep` names what may be neither refitted nor moved: `bias`, `scales`, or both."""
+    """`reorder` lets channels move. `keep` names what may be neither refitted nor moved: `bias`, `scales`, or both.
+
+    `unknown_rate` is the share of further bits that may be stuck, for which the scales allow.
+    """
 
     reorder: bool = True
     keep: str | Sequence[str] = ()
+    unknown_rate: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keep", tuple(self.kept))  # so that equal options are equal however they were written
+        if not 0 <= self.unknown_rate <= 1:
+            raise InputError("Give --unknown-rate as a share from 0 to 1: 0.001 is 0.1%.")
         if unknown := set(self.kept) - set(KEEPABLE):
             raise InputError(f"--keep {unknown.pop()} is unknown. Give {' or '.join(KEEPABLE)}, or both with a comma.")
 

@@ -9,6 +9,7 @@ from onnx import NodeProto
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
+from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.chip import Chip
 from faqonnx.conversion.options import ConversionOptions, Method
 from faqonnx.data.tokens import TokenInputs
@@ -79,6 +80,13 @@ class Original:
             self._widened = plan, wide
         return self._widened[1]
 
+    def noise(self, layer: Layer, cells: Cells) -> float | None:
+        """If the layer's codes are to be spread out, return the squared error that unknown faults add to each."""
+        if layer.name in self.widened_layers:
+            return 0.0
+        rate = self.options.unknown_rate
+        return rate / 2 * (4**cells.format.bits - 1) / 3 if rate else None  # half of the stuck bits flip
+
     def is_fitted(self, method: Method) -> bool:
         """Whether the method fits the layers in turn, on `samples`."""
         return method == "calibrated" or (method == "balanced" and self.is_transformer and self._probed.runs)
@@ -124,7 +132,7 @@ class Original:
             and (record.faultmap_sha256, record.mapping_sha256) == (chip.faultmap.digest, chip.mapping.digest)
             and record.protected == [weight.name for weight in self.network.weights if weight.name not in placed]
             and (record.method, record.reordered) == (method, self.options.reorder and method != "nearest")
-            and record.keep == self.options.kept
+            and (record.keep, record.unknown_rate) == (self.options.kept, self.options.unknown_rate)
             and set(record.data_samples.split()) == set(samples)
         )
 

@@ -195,6 +195,7 @@ def _provenance(draft: Draft, chip: Chip, source_sha256: str) -> Provenance:
         protected=[weight.name for weight in draft.network.weights if weight.name not in draft.cells],
         reordered=draft.channels_moved > 0,
         keep=draft.original.options.kept,
+        unknown_rate=draft.original.options.unknown_rate,
         covers=list(chip.faultmap.joined),
     )
 

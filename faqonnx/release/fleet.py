@@ -1,7 +1,7 @@
 """Converting one model for a whole lot of chips, and gating each result."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -139,6 +139,7 @@ def fleet(
         GateSettings.load(config, mapping, protect, options | {"protect_budget": protect_budget}),
         ConversionOptions.among(options),
     )
+    conversion = replace(conversion, unknown_rate=settings.unknown.unknown_rate)  # the config may give it
     method = choose_method(method, has_data=calibration_data is not None, option="--calibration-data")
     _require_purpose(settings.limits, min_yield, has_data=data is not None)
     if folder is None:

@@ -98,7 +98,7 @@ def test_a_log_without_voltages_can_be_marked_but_not_split(tmp_path):
 
 def test_unknown_faults_are_seeded_and_the_worst_draw_decides(tmp_path):
     model, judged = (
-        convert(cnn(), chip := generate_faultmap(0.01, 0)).model,
+        convert(cnn(), chip := generate_faultmap(0.01, 0), unknown_rate=0.004).model,
         {"reference": cnn(), "unknown_rate": 0.004},
     )
     first, again, other = (
@@ -114,6 +114,16 @@ def test_unknown_faults_are_seeded_and_the_worst_draw_decides(tmp_path):
         assert fleet(cnn(), [chip], DATA, tmp_path, workers=1, **options).chips[0].passed == passes
     with pytest.raises(InputError, match="Add --data"):
         gate(model, chip, unknown_rate=0.001)
+
+
+def test_allowing_for_unknown_faults_helps_against_them():
+    chip = generate_faultmap(0.01, 0)
+    models = (convert(cnn(), chip, unknown_rate=rate).model for rate in (0, 0.01))
+    found = (
+        evaluate(model, DATA, faultmap=chip, reference=cnn(), unknown_rate=0.01, draws=12).draws for model in models
+    )
+    plain, allowing = (np.mean([draw["sqnr_db"] for draw in draws]) for draws in found)
+    assert allowing > plain + 0.5
 
 
 def test_a_sweep_falls_with_unknown_faults():

@@ -46,10 +46,12 @@ class Balanced(Chooser):
             rounded = cells.nearest(codes) if floats is None else cells.projection(slice(None))(targets.astype("f4"))
             return Choice(rounded, "nearest", reason)
         hessian, kept = self._hessian(layer), self.draft.original.options.kept
-        if layer.name in self.draft.original.widened_layers and layer.name not in self.draft.fixed_scales:
+        if (noise := self.draft.original.noise(layer, cells)) is not None and layer.name not in self.draft.fixed_scales:
             affine = Affine.of(layer, keep_bias="bias" in kept, keep_scales="scales" in kept)
             if affine.scale is not None:
-                gains = plain_gains(targets - zero_points, zero_points, cells, hessian.units, affine.smallest_gains())
+                gains = plain_gains(
+                    targets - zero_points, zero_points, cells, hessian.units, affine.smallest_gains(), noise
+                )
                 targets = (targets - zero_points) / gains[:, None] + zero_points
                 affine.write(np.zeros(1), gains)
         return Choice(Solver(cells, hessian, _PENALTIES).solve(targets, scales, zero_points)[0], "balanced", note)

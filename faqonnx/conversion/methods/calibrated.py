@@ -76,7 +76,7 @@ class Calibrated(Balanced):
             return Choice(codes, self.draft.method, blocks=grid)
         smallest_gains = None if affine.scale is None else affine.smallest_gains()
         codes, shifts, gains = regression.round(
-            layer.scales(), layer.zero_points(), cells, smallest_gains, spread=layer.name in original.widened_layers
+            layer.scales(), layer.zero_points(), cells, smallest_gains, original.noise(layer, cells)
         )
         affine.write(shifts, gains)
         return Choice(codes, self.draft.method)

@@ -81,21 +81,23 @@ class Regression:
         return np.asarray(self.mean_output - (real.reshape(groups, -1, width) * self.mean_input).sum(-1).ravel())
 
     def round(
-        self, scales: Array, zero_points: Array, cells: Cells, smallest_gains: Array | None, *, spread: bool
+        self, scales: Array, zero_points: Array, cells: Cells, smallest_gains: Array | None, noise: float | None
     ) -> tuple[Array, Array, Array]:
         """Codes; each filter's shift of its bias; and its gain in scale, which is 1 unless `smallest_gains` is given.
 
-        With `spread`, smaller scales are worth trying whatever the layer.
+        With a `noise`, as for `plain_gains`, smaller scales are tried whatever the layer.
         """
         wanted = np.clip(self.targets / np.where(np.abs(scales) > 1e-30, scales, np.inf), -1e6, 1e6)
         is_whole = isinstance(self.hessian, DenseHessian)
         solver = Solver(cells, self.hessian, _FEW_PENALTIES if is_whole else _PENALTIES)
         first = np.ones(len(wanted), np.float32)
-        if smallest_gains is not None and (cells.format.bits <= _COARSE_BITS or is_whole or spread):
-            first = plain_gains(wanted, zero_points, cells, self.hessian.units, smallest_gains)
+        if smallest_gains is not None and (cells.format.bits <= _COARSE_BITS or is_whole or noise is not None):
+            first = plain_gains(wanted, zero_points, cells, self.hessian.units, smallest_gains, noise or 0)
         codes, least = solver.solve(wanted / first[:, None] + zero_points, scales, zero_points)
         gains, least = first.copy(), least * first**2
-        for step in _GAINS[: _WEIGHTS_TRIED // wanted.size] if smallest_gains is not None and not is_whole else ():
+        for step in (
+            _GAINS[: _WEIGHTS_TRIED // wanted.size] if smallest_gains is not None and not is_whole and not noise else ()
+        ):
             gain = first * np.float32(step if cells.format.bits > _COARSE_BITS else step**0.3)
             tried, losses = solver.solve(wanted / gain[:, None] + zero_points, scales, zero_points)
             better = (losses * gain**2 < least) & (np.asarray(smallest_gains) <= gain)

@@ -34,6 +34,7 @@ class Provenance:
     contents_sha256: str | None = None  # of the model as it was written; the first release did not record it
     keep: list[str] = field(default_factory=list)  # what the conversion was told to leave unchanged: bias, scales
     data_digest_version: int = 1
+    unknown_rate: float = 0.0  # of stuck bits beyond the fault map, that the conversion allowed for
     covers: list[str] = field(default_factory=list)  # digests of the maps that were joined into the one it was made for
 
     @classmethod
