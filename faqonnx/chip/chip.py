@@ -37,14 +37,19 @@ class Chip:
         """The files that describe this chip, which no output may overwrite."""
         return [self.faultmap.path, self.mapping.path, *self.mapping.address_files]
 
-    def float_notes(self, weights: Sequence[Weight]) -> list[str]:
-        """What a simulation of this chip must say of the layers that it leaves out although they meet its faults."""
-        floats = list(self.mapping.float_spans(weights, self.protect))
-        note = (
-            f"The compiler stores {listing(floats)} as floats. Stuck bits in those are neither mended nor simulated:"
-            " `faqonnx gate --image` checks them."
-        )
-        return [note] if floats else []
+    def notes(self, weights: Sequence[Weight]) -> list[str]:
+        """What a simulation of this chip must say of the faults that it leaves out."""
+        notes, bits = [], self.mapping.cell_bits
+        if floats := list(self.mapping.float_spans(weights, self.protect)):
+            notes.append(
+                f"The compiler stores {listing(floats)} as floats. Stuck bits in those are neither mended nor simulated:"
+                " `faqonnx gate --image` checks them."
+            )
+        if bits and not self.faultmap.cell_bits:
+            notes.append(
+                f"{self.faultmap.name} is not marked as a crossbar. The low {bits} bits of each byte are taken for a cell."
+            )
+        return notes
 
     def place(self, weights: Sequence[Weight]) -> dict[str, Placement]:
         """Return the placement of each layer that lies in the faulty memory, by the layer's name."""

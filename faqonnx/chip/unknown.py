@@ -19,13 +19,17 @@ class UnknownFaults(Options):
     """
 
     unknown_rate: float = 0.0
-    draws: int = 0
+    draws: int | None = None
     unknown_seed: int = 0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.unknown_rate <= 1 or not 0 <= self.draws <= _MOST_DRAWS or self.unknown_seed < 0:
+        if (
+            not 0 <= self.unknown_rate <= 1
+            or not (self.draws is None or 0 < self.draws <= _MOST_DRAWS)
+            or self.unknown_seed < 0
+        ):
             raise InputError(
-                f"Give --unknown-rate as a share from 0 to 1 (0.001 is 0.1%), up to {_MOST_DRAWS} draws, and a seed from 0 up."
+                f"Give --unknown-rate as a share from 0 to 1 (0.001 is 0.1%), 1 to {_MOST_DRAWS} draws, and a seed from 0 up."
             )
         if (self.draws or self.unknown_seed) and not self.unknown_rate:
             raise InputError(

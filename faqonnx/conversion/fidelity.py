@@ -46,9 +46,11 @@ class Baseline:
     def made_up(cls, network: Network) -> "Baseline | None":
         """Run other probes than those that the prior is measured on. None if the model does not run on them."""
         with suppress(InputError):
-            batches = []
+            batches, tokens = [], Signature.of(network.model).tokens
             for inputs in made_up(network, seed=1):
-                lengths = {len(array) if array.ndim else 1 for array in inputs.values()}
+                lengths = {
+                    len(array) if array.ndim else 1 for array in ([inputs[tokens.ids]] if tokens else inputs.values())
+                }
                 batches.append(Batch(inputs, None, lengths.pop() if len(lengths) == 1 else 1))
             if batches and (most := most_compared(Signature.of(network.model), batches[0])):
                 batches = batches[: max(most // 2 // batches[0].samples, 1)]

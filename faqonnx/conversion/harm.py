@@ -10,7 +10,7 @@ import numpy as np
 from faqonnx.base.errors import InputError, UnusableCellError
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.selection import literal_pattern
-from faqonnx.base.weight import Array, Weight
+from faqonnx.base.weight import Array
 from faqonnx.chip.chip import Chip
 from faqonnx.conversion.draft import Draft
 from faqonnx.conversion.original import Original
@@ -38,7 +38,7 @@ class Budget:
         unit = (match[2] or "b").lower() if match else ""
         if not match or (unit == "%" and float(match[1]) >= 100):
             raise InputError(
-                f"--protect-budget {text} is no size. Give bytes, as in 4096 or 64KiB, or a share under 100%."
+                f"--protect-budget {text} will not do. Give bytes, as in 4096 or 64KiB, or a share under 100%."
             )
         step = 1000 if unit[1:] == "b" else 1024
         return (
@@ -47,8 +47,9 @@ class Budget:
             else cls(float(match[1]) * step ** "bkmg".index(unit[0]), False)
         )
 
-    def bytes_for(self, weights: list[Weight]) -> int:
-        return int(self.amount * (sum(weight.bytes for weight in weights) if self.is_share else 1))
+    def of(self, weight_bytes: int) -> int:
+        """Return the budget in bytes, for a model whose weights take so many."""
+        return int(self.amount * (weight_bytes if self.is_share else 1))
 
 
 def spend(budget: Budget | None, original: Original, chip: Chip, progress: Progress = silent) -> Chip:
@@ -61,7 +62,7 @@ def spend(budget: Budget | None, original: Original, chip: Chip, progress: Progr
     from scipy.optimize import LinearConstraint, milp
 
     weights = original.network.weights
-    placed, room = chip.place(weights), budget.bytes_for(weights)
+    placed, room = chip.place(weights), budget.of(original.source_bytes)
     left = room - sum(weight.bytes for weight in weights if weight.name not in placed)
     if left < 0:
         raise InputError(f"The protected layers take {room - left:,} bytes, more than --protect-budget's {room:,}.")

@@ -52,6 +52,7 @@ class Original:
         self.network, self.options, self.holdout = find_network(model), options, holdout
         self.judging = replace(judging, metric=None)  # the user's figures do not say which way is better
         self.network.require_weights()
+        self.source_bytes = sum(weight.bytes for weight in self.network.weights)
         self.floats: Floats | None = None  # if they are given, the conversion aims at them
         self.widened_layers: set[str] = set()  # whose scales may shrink further, to spread their codes out
         self._widened: tuple[dict[str, Spread], Original] | None = None
@@ -77,6 +78,7 @@ class Original:
         if self._widened is None or self._widened[0] != plan:
             wide = Original(widened(self.network.model, plan), self.options, self.judging, self.holdout)
             wide.floats, wide.digest, wide.widened_layers = self.floats, self.digest, set(plan)
+            wide.source_bytes = self.source_bytes
             self._widened = plan, wide
         return self._widened[1]
 

@@ -78,13 +78,13 @@ def convert(
     if output is not None:
         original.network.model.check_output(output, force=force, inputs=inputs)
     path = None if output is None else Path(output)
-    notes = chip.mapping.notes + chip.float_notes(original.network.weights)
+    notes = chip.mapping.notes + chip.notes(original.network.weights)
     chip = spend(budget, original, chip, progress)
     if budget:
         weights, placed = original.network.weights, chip.place(original.network.weights)
         spent = sum(weight.bytes for weight in weights if weight.name not in placed)
         notes.append(
-            f"The protected layers were chosen by their harm, and take {spent:,} of {budget.bytes_for(weights):,} bytes."
+            f"The protected layers were chosen by their harm, and take {spent:,} of {budget.of(original.source_bytes):,} bytes."
         )
     model_name, data_name = original.network.model.name, original.holdout.dataset.name if original.holdout else ""
     result = convert_for(original, chip, method, path, in_place=True, fidelity=fidelity, progress=progress)
@@ -111,12 +111,13 @@ def convert_for(
         result = _better_with_or_without_data(job, output)
     else:
         result = _rewrite(
-            job, method, original.network if in_place and not original.is_fitted(method) else job.copy(), output
+            job,
+            method,
+            original.network if in_place and not plan and not original.is_fitted(method) else job.copy(),
+            output,
         )
     if plan:
-        widths = (
-            f"{len(plan):,} layers are written as int16, at opset 21 or later, to use the whole range of the cells."
-        )
+        widths = f"To use the whole range of the cells, {len(plan):,} of the layers became int16, at opset 21 or later."
         result = replace(result, notes=[*result.notes, widths])
     if tensors < len(result.layers) and (copies := _stored_tensors(find_network(result.model)) - tensors) > 0:
         parted = (
@@ -196,6 +197,7 @@ def _provenance(draft: Draft, chip: Chip, source_sha256: str) -> Provenance:
         reordered=draft.channels_moved > 0,
         keep=draft.original.options.kept,
         unknown_rate=draft.original.options.unknown_rate,
+        source_bytes=draft.original.source_bytes,
         covers=list(chip.faultmap.joined),
     )
 

@@ -84,7 +84,7 @@ class Binner:
         if self.settings.budget and (record := Provenance.read(model)):
             row = replace(row, protected=",".join(record.protected))
         row, image = self._compiled(row, model, chip) if row.status in _SHIPPING else (row, None)
-        return row, Shipment(model, image) if row.status in _SHIPPING else None
+        return row, Shipment(model, image, faultmap) if row.status in _SHIPPING else None
 
     def _compiled(self, row: ChipResult, model: Model, chip: Chip) -> tuple[ChipResult, bytes | None]:
         """The last step for a chip that has passed so far: its image must pass too."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from faqonnx.base.errors import InputError, listing
 from faqonnx.chip.chip import Chip
+from faqonnx.chip.mapping.secded import SecdedPlacement
 from faqonnx.conversion.harm import Budget
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.contents import contents_digest
@@ -88,22 +89,26 @@ def check_weights(network: Network, chip: Chip) -> tuple[Check, list[LayerCheck]
         )
     checked, changed = sum(layer.weights for layer in layers), sum(layer.unreadable for layer in layers)
     total = sum(weight.size for weight in network.weights)
+    found, problem = "change", f"this chip changes {changed:,} of the {checked:,} weights that it holds"
+    if any(isinstance(placement, SecdedPlacement) for placement in placed.values()):
+        found = "lie in words with two wrong bits or more"
+        problem = f"{changed:,} of the {checked:,} weights that this chip holds {found}"
     check = Check(
         name="weights read back",
         passed=changed == 0,
-        figure=f"{changed:,} change on this chip; {checked:,} of {total:,} weights checked",
+        figure=f"{changed:,} {found} on this chip; {checked:,} of {total:,} weights checked",
         limit="none may change",
         value=changed,
-        problem=f"this chip changes {changed:,} of the {checked:,} weights that it holds" if changed else "",
+        problem=problem if changed else "",
     )
     return check, layers
 
 
-def check_budget(budget: Budget, network: Network, protected: list[str]) -> Check:
-    room, spent = (
-        budget.bytes_for(network.weights),
-        sum(each.bytes for each in network.weights if each.name in protected),
-    )
+def check_budget(budget: Budget, network: Network, protected: list[str], record: Provenance | None) -> Check:
+    """A share is of the original's weights, which are never more than the artifact's."""
+    total = sum(weight.bytes for weight in network.weights)
+    room = budget.of(min(total, record.source_bytes or total) if record else total)
+    spent = sum(weight.bytes for weight in network.weights if weight.name in protected)
     return Check(
         name="protected layers fit",
         passed=spent <= room,

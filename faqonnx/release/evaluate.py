@@ -127,7 +127,7 @@ def evaluate(
         raise InputError("--feature-faults is one fault on a known chip. Leave out --unknown-rate.")
     if faultmap is not None:
         chip, notes = recorded_chip(network.model, faultmap, mapping, protect)
-        notes += chip.float_notes(network.weights)
+        notes += chip.notes(network.weights)
         placed = chip.place(network.weights) if network.layers else {}
         protected = [layer.name for layer in network.layers if layer.name not in placed]
     elif mapping is not None or protect or unknown.count:

@@ -149,6 +149,11 @@ def fleet(
     compiler = None if compile is None else Compiler(compile, section or settings.mapping.section, timeout)
     pool, tested = Workers(workers, scheduler), find_chips(faultmaps)
     results = [chip.row for chip in tested]
+    if data is None and (binned := next((chip for chip in tested if len(chip.voltages) > 1), None)):
+        raise InputError(
+            f"{binned.row.chip} has maps at several voltages, and only data can show at which it is good enough. Add --data"
+            " and a limit, or give one voltage's maps."
+        )
 
     reading = DataOptions.among(options)
     dataset = None if data is None else Dataset.open(data, reading)

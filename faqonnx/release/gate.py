@@ -130,7 +130,7 @@ def gate(
     protected = [layer.name for layer in network.layers if layer.name not in checked]
     checks, notes = [read_back], chip.mapping.notes
     if settings.budget:
-        checks.append(check_budget(settings.budget, network, protected))
+        checks.append(check_budget(settings.budget, network, protected, record))
     if record:
         checks += check_hardware(record, chip, protected)
     if not record or not record.contents_sha256:

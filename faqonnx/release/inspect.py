@@ -113,6 +113,13 @@ def inspect(
     names = {weight.name for weight in select_layers(network.weights, split_list(layers), option="--layers")}
     chosen = [layer for layer in network.layers if not names or layer.name in names]
     in_buffer = {layer: placed[layer.name] for layer in chosen if layer.name in placed}
+    record = Provenance.read(network.model)
+    depends_on_chip = (export or dump) and not all(placement.holds_bytes for placement in in_buffer.values())
+    if depends_on_chip and record and record.faultmap_sha256 != (chip and chip.digest):
+        raise InputError(
+            f"What this memory must hold depends on its faults, so give the very map that {network.model.name} was made for as"
+            " --faultmap. For a chip of several maps, `fleet` writes it beside the artifact, as CHIP.faultmap."
+        )
     comparisons = compare_dump(in_buffer, Path(dump), fill, chip) if dump else []
     if export:
         export_buffers(
@@ -123,7 +130,6 @@ def inspect(
             force,
             [*network.model.files, chip.path if chip else None, *layout.address_files],
         )
-    record = Provenance.read(network.model)
     pinned = find_channels(network).pinned if network.layers else {}
     harms: dict[str, float] = {}
     if harm and chip and in_buffer and not record and not network.refusals and not export and not dump:

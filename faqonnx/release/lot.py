@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from faqonnx.base.errors import InputError, blame
 from faqonnx.base.files import check_output, make_folder, written_whole
 from faqonnx.base.records import RecordFormat
+from faqonnx.chip.faultmap import FaultMap
 from faqonnx.graph.model import Model
 from faqonnx.release.manifest import Manifest
 
@@ -67,6 +68,7 @@ class Shipment(NamedTuple):
 
     model: Model
     image: bytes | None
+    faultmap: FaultMap
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,10 @@ class _Shelf:
     records: Path
 
     def files(self, chip: str) -> list[Path]:
-        """The artifact, its external data, and its compiled image."""
-        return [self.artifacts / (file_stem(chip) + suffix) for suffix in (".onnx", ".onnx.data", ".image")]
+        """The artifact, its external data, its compiled image, and the map that it was made for if that was joined."""
+        return [
+            self.artifacts / (file_stem(chip) + suffix) for suffix in (".onnx", ".onnx.data", ".image", ".faultmap")
+        ]
 
     def record_path(self, chip: str) -> Path:
         return self.records / f"{file_stem(chip)}.json"
@@ -117,7 +121,7 @@ class _Shelf:
 
     def intact_artifact(self, result: ChipResult) -> Model | None:
         """The chip's artifact, if it and its image are the ones that its record names."""
-        artifact, _, image = self.files(result.chip)
+        artifact, _, image, _ = self.files(result.chip)
         with suppress(InputError, OSError):
             if result.image and hashlib.sha256(image.read_bytes()).hexdigest() != result.image_sha256:
                 return None
@@ -159,8 +163,8 @@ class Lot:
                 )
             # An empty record marks a chip whose files were being moved in.
             ours = bool(record.result.artifact) if record else self._published.record_path(chip).exists()
-            artifact, data, image = self._published.files(chip)
-            for path in (artifact, data):
+            artifact, data, image, joined = self._published.files(chip)
+            for path in (artifact, data, joined):
                 check_output(path, force=force or ours, inputs=inputs)
             check_output(image, force=force or (bool(record.result.image) if record else ours), inputs=inputs)
 
@@ -185,10 +189,12 @@ class Lot:
 
     def store(self, result: ChipResult, shipment: Shipment | None) -> ChipResult:
         """Keep a chip's result and what it ships with. Returns the result with those files' names and digests."""
-        artifact, _, image = self._staged.files(result.chip)
+        artifact, _, image, joined = self._staged.files(result.chip)
         if shipment:
             shipment.model.save(artifact, force=True)
             result = replace(result, artifact=artifact.name, artifact_sha256=shipment.model.digest())
+        if shipment and shipment.faultmap.joined:
+            shipment.faultmap.save(joined, force=True)
         if shipment and shipment.image:
             with written_whole(image) as file:
                 file.write(shipment.image)

@@ -1,5 +1,6 @@
 """Finding a lot's chips among its fault maps. A chip may have several: at different voltages, or from retests."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +49,14 @@ def find_chips(faultmaps: Sequence[Source]) -> list[TestedChip]:
             faultmap.name, str(faultmap.path or ""), faultmap.digest, faultmap.rate, voltage=faultmap.voltage
         )
         groups[file_stem(row.chip).casefold()].append(_Test(source, row, bool(faultmap.chip_id)))
+    # An unreadable map that is named after a chip may be that chip's, at a voltage that its artifact would then miss.
+    for key, (broken, *_) in list(groups.items()):
+        if not broken.row.error:
+            continue
+        owners = [name for name in groups if isinstance(name, str) and _is_named_after(broken.row.chip, name)]
+        owner = max(owners, key=len, default="")
+        if owner and any(test.row.voltage for test in groups[owner]):
+            groups[owner] += groups.pop(key)
     return [_as_chip(tests) for tests in groups.values()]
 
 
@@ -70,17 +79,29 @@ def cumulative(maps: Sequence[FaultMap]) -> list[FaultMap]:
     return joined
 
 
+def _is_named_after(stem: str, chip: str) -> bool:
+    """Whether a file's name is the chip's, perhaps followed by a voltage."""
+    return bool(re.fullmatch(rf"{re.escape(chip)}([._-]\d+([.p]\d+)?m?v?)?", file_stem(stem).casefold()))
+
+
 def _as_chip(tests: list[_Test]) -> TestedChip:
     """Names that only some file systems tell apart count as the same."""
     (first, *others), rows = tests, [test.row for test in tests]
     voltages = sorted({row.voltage for row in rows if row.voltage})
     if not others:
         return TestedChip(replace(first.row, voltage=None), [first.source], voltages)
+    if error := next((row.error for row in rows if row.error), None):
+        return TestedChip(
+            ChipResult(first.row.chip, "; ".join(row.faultmap for row in rows), error=error), [], voltages
+        )
+    # Maps of one name and one voltage are retests only if they lie side by side: each wafer's folder may have its die1.
+    places = {(row.voltage, Path(row.faultmap).parent) for row in rows}
+    are_retests = all(test.has_id for test in tests) and len(places) == len({row.voltage for row in rows})
     both = f"{first.row.faultmap or first.row.chip} and {others[0].row.faultmap or others[0].row.chip}"
-    if len({row.chip for row in rows}) > 1 or not (all(test.has_id for test in tests) or len(voltages) == len(tests)):
+    if len({row.chip for row in rows}) > 1 or not (are_retests or len(voltages) == len(tests)):
         raise InputError(
-            f"Two chips are named {first.row.chip}: {both}. Give each a name of its own, or the maps of one chip the same"
-            " one: `faultmap merge MAP --chip-id NAME -o NEW` renames a map."
+            f"Two chips are named {first.row.chip}: {both}. Give each a name of its own: `faultmap merge MAP --chip-id NAME"
+            " -o NEW` renames a map. If they are retests of one chip, join them in the same way."
         )
     if voltages and not all(row.voltage for row in rows):
         unmarked = next(row for row in rows if not row.voltage)

@@ -73,9 +73,7 @@ def test_the_gate_judges_a_converted_decoder(cli, tmp_path, exported):
     for chip, code in (("good", 0), ("bad", 1)):
         faults = "--faultmap", f"chips/{chip}.npz"
         converted = cli("convert", "model.onnx", *faults, "--method", "nearest", "-o", f"{chip}.onnx")
-        assert (
-            "KL divergence" in converted.out and "perplexity" not in converted.out and "Converted:" not in converted.out
-        )
+        assert "KL divergence" in converted.out and "perplexity" not in converted.out
         gate = "gate", f"{chip}.onnx", *faults, "--reference", "model.onnx", *exported
         assert cli(*gate, "--require", "perplexity_ratio<=1.05").code == code
     assert cli(*gate, "--min-cosine", 0.9).code == 2
@@ -93,7 +91,7 @@ def test_a_decoder_is_converted_with_probes_or_with_text(tmp_path, form):
     calibrated = faqonnx.convert(model, chip, data=text, context=16)
     for fidelity in (probed.fidelity, calibrated.fidelity):
         assert fidelity.after.figures["kl"] < fidelity.before.figures["kl"] / 4
-    assert calibrated.fidelity.after.telling and not probed.fidelity.after.telling
+    assert calibrated.fidelity.after.telling and probed.fidelity.after.telling  # its own text tells too
     assert calibrated.held_back.figures["kl"] <= calibrated.data_free.figures["kl"]
     with pytest.raises(InputError, match="calibrated or trained on"):
         faqonnx.evaluate(calibrated.model, text, tokenizer=tmp_path, context=16)

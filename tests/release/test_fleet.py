@@ -72,7 +72,7 @@ def test_an_unreadable_map_is_reported_in_its_row_and_names_stay_text(cli, chips
 def test_what_would_be_lost_or_confused_is_refused(chips):
     with pytest.raises(InputError, match="calibrated or trained on"):
         fleet(MODEL, ["chips"], TEST_DATA, "lot", max_drop=1, calibration_data=TEST_DATA)
-    with pytest.raises(InputError, match="Two chips are named A"):
+    with pytest.raises(InputError, match="Two chips are named a"):
         fleet(MODEL, ["chips", generate_faultmap(0, 0, chip_id="A")], TEST_DATA, "lot", max_drop=1)
     Path("lot").mkdir()
     Path("lot/b.onnx").write_text("mine")

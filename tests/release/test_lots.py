@@ -92,8 +92,45 @@ def test_a_log_is_split_by_its_voltage(cli, tmp_path):
 def test_a_log_without_voltages_can_be_marked_but_not_split(tmp_path):
     (tmp_path / "log.csv").write_text("address,bit,value\n0x1,0,1\n")
     assert faqonnx.import_faultmap(tmp_path / "log.csv", 2, 8, voltage="750 mV").voltage == 0.75
-    with pytest.raises(InputError, match="can be split only"):
-        faqonnx.import_faultmaps(tmp_path / "log.csv", 2, 8)
+    for remark in ("", "# VDD=0.7V (nominal VDD=0.9V)\n", "# VDD=0.7V\n# VDDIO=1.8V\n"):
+        (tmp_path / "log.csv").write_text(f"{remark}address,bit,value\n0x1,0,1\n")
+        assert faqonnx.import_faultmap(tmp_path / "log.csv", 2, 8).voltage is None
+        with pytest.raises(InputError, match="can be split only"):
+            faqonnx.import_faultmaps(tmp_path / "log.csv", 2, 8)
+
+
+def test_a_spreadsheets_error_is_no_comment(tmp_path):
+    (tmp_path / "log.csv").write_text("row,column,level\n#REF!,1,3\n1,2,0\n")
+    with pytest.raises(InputError, match="line 2"):
+        faqonnx.import_faultmap(tmp_path / "log.csv", 2, 8, cell_bits=2)
+
+
+def test_a_chip_with_an_unreadable_map_ships_nothing(tmp_path):
+    maps = lot(tmp_path / "maps", {"a": {0.6: 0.001, 0.7: 0.001}})
+    (maps / "a.0.8V.npz").write_text("cut short")
+    (chip,) = fleet(cnn(), [maps], DATA, tmp_path / "lot", **JUDGED).chips
+    assert (chip.chip, chip.status, chip.artifact) == ("a", "error", None)
+    with pytest.raises(InputError, match="only data can show"):
+        fleet(cnn(), [maps], folder=tmp_path / "other")
+
+
+def test_a_binned_crossbars_levels_are_exported_only_for_the_joined_map(tmp_path):
+    maps = [generate_faultmap(0.02, seed, cell_bits=2, polarity=0, voltage=0.6 + seed, chip_id="a") for seed in (0, 1)]
+    assert fleet(cnn(), maps, DATA, tmp_path, mapping="crossbar", **JUDGED).chips[0].voltage == 0.6
+    for wrong in (*maps, None):
+        with pytest.raises(InputError, match="the very map"):
+            faqonnx.inspect(tmp_path / "a.onnx", wrong, export=tmp_path / "levels")
+    faqonnx.inspect(tmp_path / "a.onnx", tmp_path / "a.faultmap", export=tmp_path / "levels")
+    assert FaultMap.load(tmp_path / "a.faultmap").digest == faqonnx.merge_faultmaps(maps).digest
+
+
+def test_a_share_of_a_widened_model_is_that_of_its_original():
+    chip, hardware = generate_faultmap(0.1, 0, cell_bits=2), {"mapping": "crossbar"}
+    result = convert(two_branches(), chip, protect="end", **hardware)  # 64 of 576 bytes
+    assert [gate(result.model, chip, protect_budget=each, **hardware).passed for each in ("12%", "10%")] == [
+        True,
+        False,
+    ]
 
 
 def test_unknown_faults_are_seeded_and_the_worst_draw_decides(tmp_path):
@@ -157,7 +194,7 @@ def test_a_budget_goes_to_the_layers_that_harm_the_outputs(tmp_path):
     assert (
         fleet(two_branches(), [chip], folder=tmp_path, protect_budget=330, workers=1).chips[0].protected == "loud,end"
     )
-    for budget, cause in (("ten", "is no size"), ("100%", "is no size"), (10, "more than")):
+    for budget, cause in (("ten", "will not do"), ("100%", "will not do"), (10, "more than")):
         with pytest.raises(InputError, match=cause):
             convert(two_branches(), chip, protect="quiet", protect_budget=budget)
 

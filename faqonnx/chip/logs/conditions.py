@@ -55,9 +55,13 @@ class Conditions:
             return
         voltages: dict[str, str] = {}
         for name, value, bare in _STATED_VOLTAGE.findall(_FORMER_VALUE.sub("to", text)):
+            name = (
+                f"{name} again" if name in voltages and not _same(voltages[name], value) else name
+            )  # "(nominal VDD=0.9)"
             voltages[name or (f"voltage {len(voltages) + 1}" if voltages else "voltage")] = value or bare
         names_no_rail = any(map(_ANY_RAIL.match, voltages))
         self._replaced.update(name for name in self._stated_voltages if names_no_rail or _ANY_RAIL.match(name))
+        self._replaced.update(f"{name} again" for name in voltages)
         self._replaced.difference_update(voltages)
         self._stated_voltages.update(voltages)
         self.current.update(voltages)
@@ -141,7 +145,7 @@ def _same(first: str, second: str) -> bool:
 
 def _meanings(text: str) -> set[float | str]:
     """Return what a value may be compared by. A voltage with a unit gives both its volts and its millivolts."""
-    match = re.fullmatch(r"(-?\d{0,9}[.,]?\d{1,6}) *(?:(m|milli)?(v|volts?))?", text.lower())
+    match = re.fullmatch(r"(-?\d{0,9}[.,]?\d{1,6}(?:e[+-]?\d{1,2})?) *(?:(m|milli)?(v|volts?))?", text.lower())
     if not match:
         return {text.lower()}
     number = float(match[1].replace(",", "."))

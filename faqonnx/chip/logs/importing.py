@@ -83,6 +83,10 @@ def import_faultmap(
         )
         stuck0, stuck1 = failed & ~level, failed & level
     stated = {in_volts(value) for values in reading.voltages.values() for value in values}
+    if not volts and len(stated - {None}) > 1 and voltage != "all":
+        reading.note(
+            "The log states several voltages, so the map is marked with none. Give the supply's with --voltage."
+        )
     volts = volts or (stated.pop() if len(stated) == 1 else None)
     return ImportedFaultMap(stuck0, stuck1, chip_id, voltage=volts, cell_bits=cell_bits, reading=reading)
 
@@ -101,12 +105,7 @@ def import_faultmaps(log: PathLike, rows: int, columns: int, **options: Any) -> 
     supplies = _stated_voltages(found, enough=lambda _: False) if found else {}
     varying = [values for values in supplies.values() if len(set(map(in_volts, values))) > 1] or list(supplies.values())
     by_volts = {in_volts(value): value for values in varying for value in values}
-    if (
-        "" in supplies
-        or None in by_volts
-        or not 0 < len(by_volts) <= MOST_VOLTAGES
-        or sum(len(each) > 1 for each in varying) > 1
-    ):
+    if "" in supplies or None in by_volts or not 0 < len(by_volts) <= MOST_VOLTAGES or len(varying) > 1:
         stated = "; ".join(f"{name}: {listing(values)}" for name, values in supplies.items() if name) or "none"
         raise InputError(
             f"{log} can be split only if each fault has a voltage, of one supply and of up to {MOST_VOLTAGES} values. It states"

@@ -16,6 +16,7 @@ from faqonnx.chip.logs.records import AddressUnit, ImportSettings, Reading, Row
 _MAX_TITLE = 200  # rows
 _COMMENT_MARKS = ("#", "//")
 _UNMARKED_UTF16 = re.compile(r"(?:[!-~]\0){3}")
+_SPREADSHEET_ERROR = re.compile(r"#(ref!|value!|n/a|name\?|num!|div/0!|null!)", re.IGNORECASE)
 _REMARK = re.compile(r"#|//|[-=_*+]{3,}$|(grand )?total\b|end of\b", re.IGNORECASE)
 
 
@@ -64,6 +65,10 @@ class TableLog:
             if line == self.heading_line:
                 continue
             fits = needed <= len(cells) <= (len(self.heading) or len(cells))
+            if _SPREADSHEET_ERROR.fullmatch(cells[0]):
+                raise self.settings.error(
+                    line, f"the row starts with the spreadsheet error {cells[0].upper()}. Mend that cell"
+                )
             unusual = not started or not fits or cells == self.heading or _REMARK.match(cells[0])
             if unusual and not self._holds_fault(line, cells, started=started):
                 conditions.read_text(" ".join(cells))

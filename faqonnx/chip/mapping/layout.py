@@ -104,8 +104,8 @@ class Layout:
             )
         if code and columns % code.word_bytes:
             raise InputError(
-                f"A row of {columns} bytes holds no whole number of SECDED words of {code.word_bytes}. Give the fault map with"
-                f" its check bytes, such as {-(-columns // code.data_bytes) * code.word_bytes} columns."
+                f"A row of {columns} bytes holds no whole number of SECDED words of {code.word_bytes}. A fault map includes"
+                f" the check bytes: {columns} data bytes need --columns {-(-columns // code.data_bytes) * code.word_bytes}."
             )
         return rows // self.weight_rows, columns // code.word_bytes * code.data_bytes if code else columns
 

@@ -77,7 +77,7 @@ class _CachedWriter:
         if not self._past or len(self._past) != len(self._outputs) - 1 or self._tokens.batch or self._tokens.length:
             return False
         cache: dict[str, Array] = {}
-        with suppress(InputError):
+        with suppress(InputError, IndexError):  # the latter if an output is no cache of that shape
             found = np.stack([self._step(ids[:, place], cache) for place in range(3)], 1).astype(np.float32)
             return bool((found - expected[:, :3]).std() <= _CACHE_ERROR * expected[:, :3].astype(np.float32).std())
         return False

@@ -35,6 +35,7 @@ class Provenance:
     keep: list[str] = field(default_factory=list)  # what the conversion was told to leave unchanged: bias, scales
     data_digest_version: int = 1
     unknown_rate: float = 0.0  # of stuck bits beyond the fault map, that the conversion allowed for
+    source_bytes: int | None = None  # of the original's weights, which a crossbar may have widened since
     covers: list[str] = field(default_factory=list)  # digests of the maps that were joined into the one it was made for
 
     @classmethod

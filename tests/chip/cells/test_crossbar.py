@@ -62,7 +62,9 @@ def test_a_random_crossbar_has_the_usual_shares_of_low_and_high_cells(tmp_path):
     "options", [{"method": "nearest"}, {}, {"data": pictures(64)}], ids=["nearest", "balanced", "calibrated"]
 )
 def test_the_exported_levels_add_up_to_the_converted_weights_on_the_chip(tmp_path, options):
-    model = convert(cnn(), CHIP, mapping="crossbar", **options).model
+    result = convert(cnn(), CHIP, mapping="crossbar", **options)
+    model = result.model
+    assert result.fidelity.before.sqnr_db < result.fidelity.after.sqnr_db < 60
     onnx.checker.check_model(model.proto)
     assert gate(model, CHIP, mapping="crossbar").passed
     faqonnx.inspect(model, CHIP, export=tmp_path)

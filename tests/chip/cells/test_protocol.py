@@ -6,20 +6,21 @@ from builders import cnn, codes_of, error, pictures, run
 
 from faqonnx import Mapping, convert, gate, generate_faultmap
 from faqonnx.base.weight import NumberFormat, Weight
-from faqonnx.chip.cells.protocol import FaultPatterns, RoundingCosts, code_columns
+from faqonnx.chip.cells.protocol import Cells, FaultPatterns, RoundingCosts, code_columns
 from faqonnx.chip.mapping.placement import Placement
 
 CHIP = generate_faultmap(0.05, 0)
 
 
 @dataclass
-class CoarseCells:
+class CoarseCells(Cells):
     """A kind of cell that has no masks: each filter's cells hold only the multiples of that filter's step."""
 
     format: NumberFormat
     steps: np.ndarray
     inputs: int
-    why_no_costs: str | None
+    why_no_costs: str | None = None
+    fixed_bits = rounding_table = None  # only campaigns and blocks ask for these
 
     @property
     def faulty(self):

@@ -112,7 +112,7 @@ def test_stuck_padding_is_refused_unless_the_loader_writes_it():
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"secded_bytes": 8, "align": 8}, "such as 288 columns"),
+        ({"secded_bytes": 8, "align": 8}, "need --columns 288"),
         ({"secded_bytes": 8}, "must start a word"),
         ({"secded_bytes": 2, "align": 2, "parity": [each & 31 for each in HAMMING]}, "no SECDED code"),
         ({"secded_bytes": 8, "align": 8, "parity": HAMMING}, "a column for each"),
