@@ -1,6 +1,6 @@
 """Each method on networks that it was not tuned on: the outputs' SQNR in dB, and the agreement with the fault-free model.
 
-pip install ".[models]" transformers && python benchmarks/unseen_accuracy.py [ResNet-50 ViT-B DistilBERT]
+pip install ".[models]" transformers && python benchmarks/unseen_accuracy.py [ResNet-50 ViT-B DistilBERT] [RATE% ...]
 """
 
 import sys
@@ -15,11 +15,11 @@ METHODS = ("nearest", "balanced", "calibrated")
 CHIPS = {"DistilBERT": 3}  # for the methods without data: two logits vary much from chip to chip
 
 
-def main(names: list[str]) -> None:
+def main(names: list[str], rates: list[float]) -> None:
     heading("Model", "Rate", *METHODS)
     for name in names:
         case = unseen(name)
-        for rate in (0.001, 0.01, 0.04):
+        for rate in rates:
             cells = []
             for method in METHODS:
                 data, found = case.calibration if method == "calibrated" else None, []
@@ -35,4 +35,7 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["ResNet-50", "ViT-B", "DistilBERT"])
+    main(
+        [each for each in sys.argv[1:] if not each.endswith("%")] or ["ResNet-50", "ViT-B", "DistilBERT"],
+        [float(each[:-1]) / 100 for each in sys.argv[1:] if each.endswith("%")] or [0.001, 0.01, 0.04],
+    )
