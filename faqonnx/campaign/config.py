@@ -43,11 +43,12 @@ class _Sampled(_Faults):
     count: _Count | None = None
     confidence: Annotated[float, Field(gt=0, lt=1)] | None = None
     margin: Annotated[float, Field(gt=0, lt=1)] | None = None
+    precision: Annotated[float, Field(ge=1e-5, lt=0.5)] | None = None
 
     def ways(self, *others: object) -> int:
         """Count the ways in which the table says which faults to take. Confidence or margin alone counts as several."""
         apart = (self.confidence is None) != (self.margin is None)
-        return sum(way is not None for way in (self.count, self.confidence, *others)) + 2 * apart
+        return sum(way is not None for way in (self.count, self.confidence, self.precision, *others)) + 2 * apart
 
 
 class WeightFaults(_Sampled):
@@ -59,7 +60,7 @@ class WeightFaults(_Sampled):
     @model_validator(mode="after")
     def _one_way(self) -> "WeightFaults":
         if self.ways() != 1:
-            raise ValueError("Give either count, or confidence and margin")
+            raise ValueError("Give one of: count; precision; or confidence and margin")
         return self
 
 
@@ -74,7 +75,7 @@ class FeatureFaults(_Sampled):
     @model_validator(mode="after")
     def _one_way(self) -> "FeatureFaults":
         if self.ways(self.position, self.rate) != 1 or (self.trials > 1 and not self.rate):
-            raise ValueError("Give one of: position; rate, with any trials; count; or confidence and margin")
+            raise ValueError("Give one of: position; rate, with any trials; count; precision; or confidence and margin")
         return self
 
 

@@ -11,6 +11,7 @@ from faqonnx.base.options import public
 from faqonnx.base.results import Result
 from faqonnx.campaign.config import Config, ConfigSource
 from faqonnx.campaign.inputs import CampaignInputs
+from faqonnx.campaign.precision.rounds import fewest_faults
 
 _TIMED_FAULTS = 12  # of each [[faults]] table
 
@@ -22,6 +23,7 @@ class Estimate(Result):
     faults: int
     samples: int
     seconds: float
+    is_least: bool = False  # a precision takes more faults, the more harm they do
 
 
 @public()
@@ -29,18 +31,23 @@ def estimate_campaign(config: ConfigSource, *, workers: int | None = None) -> Es
     """Check the config, and time a few of its faults on one batch."""
     inputs = CampaignInputs(Config.load(config))
     faults, engine, seconds_a_batch = inputs.draw_faults(), inputs.worker.engine, 0.0
-    golden = engine.golden(inputs.example)
-    for _, alike in groupby(faults, lambda fault: fault.group):
-        group = list(alike)
+    golden, total = engine.golden(inputs.example), 0
+    for number, alike in groupby(faults, lambda fault: fault.group):
+        group, strata = list(alike), inputs.strata.get(number)
+        count = fewest_faults(strata.sizes, strata.precision) if strata else len(group)
+        total += count
         timed = [group[place] for place in np.unique(np.linspace(0, len(group) - 1, _TIMED_FAULTS).astype(int))]
         for fault in timed:
             runs = engine.run([fault, fault], golden)
             next(runs)  # builds the sessions
             start = time.perf_counter()
             next(runs)
-            seconds_a_batch += (time.perf_counter() - start) * len(group) / len(timed)
+            seconds_a_batch += (time.perf_counter() - start) * count / len(timed)
     samples = sum(batch.samples for batch in inputs.batches())
     slowdown = max(cores() / (workers or cores()), 1)
     return Estimate(
-        faults=len(faults), samples=samples, seconds=seconds_a_batch * samples / inputs.example.samples * slowdown
+        faults=total,
+        is_least=bool(inputs.strata),
+        samples=samples,
+        seconds=seconds_a_batch * samples / inputs.example.samples * slowdown,
     )

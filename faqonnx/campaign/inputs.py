@@ -10,10 +10,12 @@ from typing import cast
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
 from faqonnx.base.progress import Progress
-from faqonnx.campaign.config import Config
+from faqonnx.campaign.config import Config, TileFaults
 from faqonnx.campaign.digests import DIGEST_VERSION, input_digests
 from faqonnx.campaign.engine.engine import Golden
 from faqonnx.campaign.injectors.faults import Fault
+from faqonnx.campaign.precision.rounds import pilot
+from faqonnx.campaign.precision.strata import Strata
 from faqonnx.campaign.sampling import draw_faults
 from faqonnx.campaign.settings import Sampling, Settings
 from faqonnx.campaign.worker import Shard, Worker
@@ -78,8 +80,24 @@ class CampaignInputs:
             yield Shard(first_sample=first, batches=batches)
             first += sum(batch.samples for batch in batches)
 
+    @cached_property
+    def strata(self) -> dict[int, Strata]:
+        """The strata of each table that has a precision, by the table's number."""
+        return {
+            number: Strata(self.worker.engine, self.example, number, group, self.config.seed)
+            for number, group in enumerate(self.config.groups(), 1)
+            if not isinstance(group, TileFaults) and group.precision
+        }
+
     def draw_faults(self) -> list[Fault]:
-        return draw_faults(self.worker.engine, self.example, self.config.groups(), self.config.seed)
+        """Draw the first round: all faults of most tables, and the pilot of those with a precision."""
+        faults: list[Fault] = []
+        for number, group in enumerate(self.config.groups(), 1):
+            if strata := self.strata.get(number):
+                faults += strata.draw([0] * len(strata.sizes), pilot(strata.sizes))
+            else:
+                faults += draw_faults(self.worker.engine, self.example, number, group, self.config.seed)
+        return faults
 
     def first_settings(self, faults: int, folder: Path, progress: Progress) -> Settings:
         """Run the samples without faults, and return what a new campaign in this folder records."""
@@ -103,6 +121,7 @@ class CampaignInputs:
             digest_version=DIGEST_VERSION,
             task=cast(TaskName, self.task.name),
             notes=self.task.notes,
+            strata={str(number): strata.sizes for number, strata in self.strata.items()},
         )
 
     def resumed_settings(self, settings: Settings, folder: Path) -> Settings:

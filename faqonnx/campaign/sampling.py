@@ -1,7 +1,7 @@
 """Drawing a campaign's faults. They depend on the seed, the model and the samples' shape, and on nothing else."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -22,21 +22,29 @@ def sample_size(population: int, confidence: float, margin: float) -> int:
     return math.ceil(population / (1 + margin**2 * (population - 1) / (z_score(confidence) ** 2 / 4)))
 
 
-def draw_faults(engine: Engine, example: Batch, groups: Sequence[Faults], seed: int) -> list[Fault]:
-    faults: list[Fault] = []
-    for number, group in enumerate(groups, 1):
-        where, random = f"faults.{number}.", np.random.default_rng([seed, number])
-        if group.layers is not None and not split_list(group.layers):
-            raise InputError(f"{where}layers is empty. Name some, or leave the key out for all.")
-        sites = select(engine.sites, engine.scope, split_list(group.layers or ()), group.head, where)
-        if isinstance(group, WeightFaults):
-            faults += _weight_faults(number, group, sites, random)
-        else:
-            faults += _feature_faults(number, group, engine.feature_maps(sites, example), random)
-    return faults
+def draw_faults(engine: Engine, example: Batch, number: int, group: Faults, seed: int) -> list[Fault]:
+    """Draw the faults of a table without a precision. The tables are numbered from 1."""
+    sites, random = sites_of(engine, number, group), np.random.default_rng([seed, number])
+    if isinstance(group, WeightFaults):
+        return list(_uniform_weight_faults(number, group, sites, random))
+    return list(_feature_faults(number, group, engine.feature_maps(sites, example), random))
 
 
-def _bits(number: int, group: Faults, width: int, layer: str) -> list[int]:
+def sites_of(engine: Engine, number: int, group: Faults) -> list[Site]:
+    """Return the layers in which a table's faults land. Tied float weights count once."""
+    where = f"faults.{number}."
+    if group.layers is not None and not split_list(group.layers):
+        raise InputError(f"{where}layers is empty. Name some, or leave the key out for all.")
+    sites = select(engine.sites, engine.scope, split_list(group.layers or ()), group.head, where)
+    if not isinstance(group, WeightFaults):
+        return sites
+    sites = list({site.name if site.layer else site.fed: site for site in reversed(sites)}.values())[::-1]
+    if inner := [site.name for site in sites if site.scope.home(site.fed).parent]:
+        raise InputError(f"{where}layers: the weights of {inner[0]} cannot be reached in its subgraph. Leave it out.")
+    return sites
+
+
+def allowed_bits(number: int, group: Faults, width: int, layer: str) -> list[int]:
     if group.bits and max(group.bits) >= width:
         raise InputError(
             f"faults.{number}.bits: layer {layer} has no bit {max(group.bits)}. Give bits from 0 to {width - 1}."
@@ -61,51 +69,50 @@ def _sample(
     )
 
 
-def _weight_faults(number: int, group: WeightFaults, sites: list[Site], random: np.random.Generator) -> Iterator[Fault]:
-    sites = list({site.name if site.layer else site.fed: site for site in reversed(sites)}.values())[
-        ::-1
-    ]  # tied floats count once
-    if inner := [site.name for site in sites if site.scope.home(site.fed).parent]:
-        raise InputError(
-            f"faults.{number}.layers: the weights of {inner[0]} cannot be reached in its subgraph. Leave it out."
-        )
-    allowed = [np.array(_bits(number, group, site.bits, site.name)) for site in sites]
+def _uniform_weight_faults(
+    number: int, group: WeightFaults, sites: list[Site], random: np.random.Generator
+) -> Iterator[Fault]:
+    allowed = [np.array(allowed_bits(number, group, site.bits, site.name)) for site in sites]
     sizes = [site.size * len(bits) for site, bits in zip(sites, allowed, strict=True)]
     for site, bits, places in zip(sites, allowed, _sample(number, group, sizes, random), strict=True):
-        indices, chosen = places // len(bits), bits[places % len(bits)]
-        before, mask = site.memory(indices), 1 << chosen & ~site.stuck(indices)
-        after = {"flip": before ^ mask, "stuck0": before & ~mask, "stuck1": before | mask}[group.effect]
-        stored = indices if site.stored_indices is None else site.stored_indices[indices]
-        rows = zip(
-            chosen.tolist(),
-            stored.tolist(),
-            before.tolist(),
-            after.tolist(),
-            site.values(before),
-            site.values(after),
-            strict=True,
+        yield from weight_faults(number, group, site, places // len(bits), bits[places % len(bits)])
+
+
+def weight_faults(number: int, group: WeightFaults, site: Site, indices: Array, bits: Array) -> Iterator[Fault]:
+    """Yield a fault for each of these weights of one layer, in the bit that goes with it."""
+    before, mask = site.memory(indices), 1 << bits & ~site.stuck(indices)
+    after = {"flip": before ^ mask, "stuck0": before & ~mask, "stuck1": before | mask}[group.effect]
+    stored = indices if site.stored_indices is None else site.stored_indices[indices]
+    rows = zip(
+        bits.tolist(),
+        stored.tolist(),
+        before.tolist(),
+        after.tolist(),
+        site.values(before),
+        site.values(after),
+        strict=True,
+    )
+    for bit, index, old, new, old_value, new_value in rows:
+        yield Fault(
+            group=number,
+            kind="weight",
+            layer=site.name,
+            bit=bit,
+            tensor=site.tensor,
+            index=index,
+            effect=group.effect,
+            before=old,
+            after=new,
+            value_before=str(old_value),
+            value_after=str(new_value),
         )
-        for bit, index, old, new, old_value, new_value in rows:
-            yield Fault(
-                group=number,
-                kind="weight",
-                layer=site.name,
-                bit=bit,
-                tensor=site.tensor,
-                index=index,
-                effect=group.effect,
-                before=old,
-                after=new,
-                value_before=str(old_value),
-                value_after=str(new_value),
-            )
 
 
 def _feature_faults(
     number: int, group: FeatureFaults | TileFaults, maps: dict[Site, Array], random: np.random.Generator
 ) -> Iterator[Fault]:
     """Draw the faults of a feature or tile table. `maps` holds one sample of each layer's output."""
-    allowed = {site: _bits(number, group, 8 * sample.itemsize, site.name) for site, sample in maps.items()}
+    allowed = {site: allowed_bits(number, group, 8 * sample.itemsize, site.name) for site, sample in maps.items()}
     bits, lone = min(allowed.values(), key=len), next(iter(maps)).name if len(maps) == 1 else None
     rates = (group.block_rates, group.ner) if isinstance(group, TileFaults) else (group.rate or [],)
     if len(bits) * math.prod(map(len, rates)) * group.trials > MAX_FAULTS:
@@ -134,17 +141,17 @@ def _feature_faults(
                     f"faults.{number}.position is outside the output of {site.name}, which is {list(sample.shape)}. Mend it."
                 )
             yield from (
-                _single(number, site, sample, int(np.ravel_multi_index(group.position, shape)), bit)
+                feature_fault(number, site, sample, int(np.ravel_multi_index(group.position, shape)), bit)
                 for bit in allowed[site]
             )
     else:
         sizes = [sample.size * len(allowed[site]) for site, sample in maps.items()]
         for (site, sample), places in zip(maps.items(), _sample(number, group, sizes, random), strict=True):
             for index, choice in zip(*np.divmod(places, len(allowed[site])), strict=True):
-                yield _single(number, site, sample, int(index), allowed[site][choice])
+                yield feature_fault(number, site, sample, int(index), allowed[site][choice])
 
 
-def _single(number: int, site: Site, sample: Array, index: int, bit: int) -> Fault:
+def feature_fault(number: int, site: Site, sample: Array, index: int, bit: int) -> Fault:
     mask = np.zeros(sample.shape, bool)
     mask.flat[index] = True
     return Fault(

@@ -25,6 +25,15 @@ class Settings:
     digest_version: int = 1
     task: TaskName = "classify"  # which says what a critical outcome is
     notes: list[str] = field(default_factory=list)
+    strata: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # their sizes, by the number of each table with a precision
+    judged: int = 0  # the faults of the rounds that are over; the others do not count for such a table yet
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether another round of faults may be needed after those that are planned."""
+        return bool(self.strata) and self.judged < self.faults
 
 
 def _from_version_1(keys: dict[str, Any]) -> dict[str, Any]:
@@ -33,5 +42,5 @@ def _from_version_1(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 SETTINGS = RecordFormat(
-    Settings, remedy="Run the campaign again in a new folder.", version=2, migrations={1: _from_version_1}
+    Settings, remedy="Run the campaign again in a new folder.", version=3, migrations={1: _from_version_1, 2: dict}
 )

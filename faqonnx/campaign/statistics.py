@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from faqonnx.base.files import PathLike
 from faqonnx.base.results import Result
+from faqonnx.campaign.precision.estimates import Design
 from faqonnx.campaign.store import Store
 from faqonnx.evaluation.estimates import Interval, wilson_interval, z_score
 
@@ -19,7 +21,10 @@ BREAKDOWNS = ("bit", "ber", "ner", "rate", "layer")
 
 @dataclass(frozen=True)
 class Tally:
-    """Counts of fault-sample pairs. The 95% intervals are over faults, since one fault's samples go together."""
+    """Counts of fault-sample pairs. The 95% intervals are over faults, since one fault's samples go together.
+
+    Under a precision, harmful faults are drawn more often than others. The shares allow for that, and the counts do not.
+    """
 
     faults: int
     masked: int
@@ -29,24 +34,29 @@ class Tally:
     mrad: float | None  # percent
     mrad_interval: Interval | None
     intervals: dict[str, Interval]  # of each outcome's share
+    shares: dict[str, float]
 
     @classmethod
-    def of(cls, rows: list[dict[str, Any]], samples: int, correct: int) -> "Tally":
+    def of(cls, rows: list[dict[str, Any]], samples: int, correct: int, design: Design) -> "Tally":
+        is_stratified = any(row["stratum"] is not None for row in rows)
+        mean_of = partial(design.mean, rows) if is_stratified else _uniform_mean
         counts = {name: np.array([row[name] for row in rows]) for name in ("masked", "sdc_safe", "sdc_critical", "nan")}
-        intervals = {name: _interval(values / samples) for name, values in counts.items() if rows}
-        degradations = np.array([abs(row["correct_change"]) / correct for row in rows] if correct else [])
-        low, high = _interval(degradations) if len(degradations) else (0, 0)
-        mrad = (100 * float(degradations.mean()), (100 * low, 100 * high)) if len(degradations) else (None, None)
+        means = {name: mean_of(values / samples) for name, values in counts.items() if rows}
+        mrad, mrad_interval = None, None
+        if rows and correct:
+            mean, (low, high) = mean_of(np.array([abs(row["correct_change"]) / correct for row in rows]))
+            mrad, mrad_interval = 100 * mean, (100 * low, 100 * high)
         return cls(
             len(rows),
             **{name: int(values.sum()) for name, values in counts.items()},
-            mrad=mrad[0],
-            mrad_interval=mrad[1],
-            intervals=intervals,
+            mrad=mrad,
+            mrad_interval=mrad_interval,
+            intervals={name: interval for name, (_, interval) in means.items()},
+            shares={name: share for name, (share, _) in means.items()},
         )
 
     def share(self, outcome: str) -> float:
-        return float(getattr(self, outcome) / max(self.masked + self.sdc_safe + self.sdc_critical, 1))
+        return self.shares[outcome] if self.faults else 0.0
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,7 @@ class Campaign(Result):
     task: str = "classify"  # which says what a critical outcome is
     model_name: str = ""
     data_name: str = ""
+    strata: dict[str, list[int]] = field(default_factory=dict, repr=False)  # as in its settings
 
     @classmethod
     def load(cls, folder: PathLike) -> "Campaign":
@@ -78,6 +89,8 @@ class Campaign(Result):
                     f"This campaign uses the first {settings.samples:,} samples, as it did when it began."
                     " Run it in a new folder to spread them over the data."
                 )
+            rows = [row for row in store.totals() if row["stratum"] is None or row["id"] < settings.judged]
+            design = Design(rows, settings.strata)
             return cls(
                 folder=Path(folder),
                 planned=settings.faults,
@@ -85,7 +98,8 @@ class Campaign(Result):
                 accuracy=settings.accuracy,
                 chip=settings.chip,
                 has_classes=settings.has_classes,
-                rows=store.totals(),
+                rows=[row | {"stands_for": design.stands_for(row)} for row in rows],
+                strata=settings.strata,
                 notes=notes,
                 task=settings.task,
                 model_name=_input_names(settings.config, Path(folder), "model", "tail"),
@@ -115,7 +129,11 @@ class Campaign(Result):
 
     def _tally(self, rows: list[dict[str, Any]]) -> Tally:
         correct = self.samples if self.accuracy is None else round(self.accuracy * self.samples)
-        return Tally.of(rows, self.samples, correct if self.has_classes else 0)
+        return Tally.of(rows, self.samples, correct if self.has_classes else 0, self._design)
+
+    @cached_property
+    def _design(self) -> Design:
+        return Design(self.rows, self.strata)
 
 
 @dataclass(frozen=True)
@@ -134,6 +152,10 @@ def _input_names(config: dict[str, Any], folder: Path, *keys: str) -> str:
     paths = [Path(os.path.normpath(folder.resolve() / config[key])) for key in keys if config.get(key)]
     here = Path.cwd()
     return " and ".join(str(path.relative_to(here) if path.is_relative_to(here) else path) for path in paths)
+
+
+def _uniform_mean(shares: np.typing.NDArray[np.float64]) -> tuple[float, Interval]:
+    return float(shares.mean()), _interval(shares)
 
 
 def _interval(shares: np.typing.NDArray[np.float64]) -> Interval:

@@ -4,7 +4,7 @@ import json
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -120,16 +120,26 @@ class Store:
         with self._connection as connection:
             for statement in ("BEGIN", *_TABLES):
                 connection.execute(statement)
-            self._write_settings(settings)
-            rows = (vars(fault) | {"id": number} for number, fault in enumerate(faults))
-            connection.executemany(_insert("faults", "id", *_COLUMNS), rows)
-            flips = (
-                {"fault": number, "place": place, "tensor": each.tensor}
-                | {"shape": json.dumps(each.shape), "mask": each.packed}
-                for number, fault in enumerate(faults)
-                for place, each in enumerate(fault.flips)
-            )
-            connection.executemany(_insert("flips", "fault", "place", "tensor", "shape", "mask"), flips)
+            self._write_faults(settings, faults)
+
+    def end_round(self, settings: Settings, more: list[Fault]) -> None:
+        """Store that the faults so far have been judged, and those of the next round, in one transaction."""
+        with self._connection:
+            self._write_faults(replace(settings, judged=settings.faults, faults=settings.faults + len(more)), more)
+
+    def _write_faults(self, settings: Settings, faults: list[Fault]) -> None:
+        """Store the settings, and the last so many of the faults that they count."""
+        self._write_settings(settings)
+        numbered = list(enumerate(faults, settings.faults - len(faults)))
+        rows = (vars(fault) | {"id": number} for number, fault in numbered)
+        self._connection.executemany(_insert("faults", "id", *_COLUMNS), rows)
+        flips = (
+            {"fault": number, "place": place, "tensor": each.tensor}
+            | {"shape": json.dumps(each.shape), "mask": each.packed}
+            for number, fault in numbered
+            for place, each in enumerate(fault.flips)
+        )
+        self._connection.executemany(_insert("flips", "fault", "place", "tensor", "shape", "mask"), flips)
 
     def _write_settings(self, settings: Settings) -> None:
         rows = [{"key": key, "value": json.dumps(value)} for key, value in SETTINGS.keys(settings).items()]

@@ -273,7 +273,7 @@ def test_a_campaign_of_version_1_ends_on_its_first_samples_and_can_then_be_moved
     result = run_campaign("old/campaign.toml", "old/interrupted", workers=1)
     assert result.rows == Campaign.load("old/finished").rows
     Path("old").rename("new")
-    assert query("new/interrupted", "PRAGMA user_version") == [{"user_version": 2}]
+    assert query("new/interrupted", "PRAGMA user_version") == [{"user_version": 3}]
     assert replay_fault("new/interrupted", 13).as_recorded
     assert "uses the first 20 samples" in cli("campaign", "report", "new/interrupted").out
 

@@ -51,7 +51,7 @@ def test_extra_columns_and_settings_do_no_harm_and_an_optional_column_may_be_mis
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ("PRAGMA user_version = 3", "later faqonnx"),
+        ("PRAGMA user_version = 4", "later faqonnx"),
         ("INSERT INTO settings VALUES ('digest_version', '3')", "later faqonnx"),
         ("DELETE FROM settings WHERE key = 'shard'", "damaged .the key shard is missing"),
     ],

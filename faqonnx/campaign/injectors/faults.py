@@ -50,6 +50,8 @@ class Fault:
     ber: float | None = None
     ner: float | None = None
     rate: float | None = None
+    stratum: int | None = None  # if its table has a precision
+    draw: int | None = None  # its place in the order in which the stratum's faults are drawn
     flips: tuple[Flips, ...] = ()
 
 

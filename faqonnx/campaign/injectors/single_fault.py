@@ -21,10 +21,12 @@ class FaultyRun:
         self, model: Model, chip: Chip | None, faults: str | dict[str, Any], seed: int, dataset: Dataset
     ) -> None:
         group, self._engine = faults_from(faults, "--feature-faults: "), Engine(model, chip)
+        if getattr(group, "precision", None):
+            raise InputError("--feature-faults: a precision takes many faults, and evaluate runs one. Run a campaign.")
         self._engine.detect_batching(next(dataset.batches(self._engine.signature)))
         self.signature, self.fitted = self._engine.signature, fitted_samples(model)
         self.real = RealValues(model)
-        self.faults = draw_faults(self._engine, next(dataset.batches(self.signature)), [group], abs(seed))
+        self.faults = draw_faults(self._engine, next(dataset.batches(self.signature)), 1, group, abs(seed))
         if len(self.faults) != 1:
             raise InputError(
                 f"--feature-faults describes {len(self.faults):,} faults, and evaluate runs one."

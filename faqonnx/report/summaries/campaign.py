@@ -27,8 +27,11 @@ def describe_campaigns(result: "Campaigns") -> Document:
 
 
 def describe_estimate(result: "Estimate") -> Document:
-    time = f"about {timedelta(seconds=round(result.seconds) + 1)} on this machine"
-    return Document("Estimate", [("Faults", f"{result.faults:,}"), ("Samples", f"{result.samples:,}"), ("Time", time)])
+    more = ", or more if the faults do harm" if result.is_least else ""
+    time = f"about {timedelta(seconds=round(result.seconds) + 1)} on this machine{more}"
+    return Document(
+        "Estimate", [("Faults", f"{result.faults:,}{more}"), ("Samples", f"{result.samples:,}"), ("Time", time)]
+    )
 
 
 def describe_replay(result: "Replay") -> Document:

@@ -1,0 +1,82 @@
+"""Shares and their intervals, from faults that were drawn more densely in some strata than in others.
+
+Only the scouts' outcomes decide how many faults a stratum gets, and a scout stands for itself alone. The other faults
+stand for the rest of their stratum. So no outcome changes its own weight, which would bias the estimate.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from faqonnx.base.weight import Array
+from faqonnx.evaluation.estimates import Interval, z_score
+
+Row = dict[str, Any]
+FIRST_SCOUTS, SCOUT_EVERY = 8, 8
+Z = z_score(0.95)
+
+
+def is_scout(draw: int) -> bool:
+    return draw < FIRST_SCOUTS or draw % SCOUT_EVERY == SCOUT_EVERY - 1
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Faults that were drawn uniformly from one population: a stratum's scouts, its others, or a table without strata."""
+
+    drawn: int
+    stands_for: float | None  # how many faults of the population each one represents, if that is known
+    weight: float  # of each fault in a figure; a table's weights add up to its number of faults
+
+
+class Design:
+    """How a campaign's faults were drawn. `strata` has the sizes for each table with a precision, by its number."""
+
+    def __init__(self, rows: Sequence[Row], strata: Mapping[str, Sequence[int]]) -> None:
+        counts, tables = Counter(map(_part_of, rows)), Counter(row["group"] for row in rows)
+        self._parts: dict[Hashable, _Part] = {}
+        for (group, stratum, scouts), drawn in counts.items():
+            part = _Part(drawn, None, 1)
+            if stratum is not None:
+                sizes = strata[str(group)]
+                each = 1 if scouts else (sizes[stratum] - counts[group, stratum, True]) / drawn
+                part = _Part(drawn, each, each * tables[group] / sum(sizes))
+            self._parts[group, stratum, scouts] = part
+
+    def stands_for(self, row: Row) -> float | None:
+        return self._parts[_part_of(row)].stands_for
+
+    def mean(self, rows: Sequence[Row], values: Array) -> tuple[float, Interval]:
+        """Estimate the mean of a share over all faults like these rows, which may be those of one bit or layer."""
+        numbers: dict[Hashable, int] = {}
+        part_of = np.array([numbers.setdefault(_part_of(row), len(numbers)) for row in rows])
+        parts, seen = [self._parts[key] for key in numbers], np.bincount(part_of)
+        drawn, weights = np.array([part.drawn for part in parts]), np.array([part.weight for part in parts])
+        unseen = np.array([1 - 1 / part.stands_for if part.stands_for else 1 for part in parts])
+        weights = weights / (weights @ seen)
+        sums = np.bincount(part_of, values)
+        mean = float(weights @ sums)
+        # A part's faults that are not among the rows count as deviations of zero.
+        spread = np.bincount(part_of, (values - mean) ** 2) - (sums - seen * mean) ** 2 / drawn
+        variance = max(float((unseen * weights**2 * drawn / np.maximum(drawn - 1, 1)) @ spread), 0)
+        steps, shares = unseen * weights, sums / seen
+        low = mean - reach(variance, float(np.max(steps * shares)))
+        high = mean + reach(variance, float(np.max(steps * np.maximum(1 - shares, 0))))
+        return mean, (max(low, 0), high if mean > 1 else min(high, 1))
+
+
+def reach(variance: float, step: float) -> float:
+    """Return how far a 95% interval reaches to one side, where one more fault could move the estimate by `step`.
+
+    This is Wilson's bound. Its `step` allows for what is too rare to have been drawn, and so to show in the variance.
+    """
+    allowance = Z**2 * step / 2
+    return allowance + math.sqrt(Z**2 * variance + allowance**2)
+
+
+def _part_of(row: Row) -> tuple[int, int | None, bool]:
+    return row["group"], row["stratum"], row["stratum"] is not None and is_scout(row["draw"])
