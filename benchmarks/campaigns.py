@@ -120,47 +120,53 @@ def with_mrfi(network: nn.Module, _pictures: torch.Tensor) -> Callable[[Fault], 
     return inject
 
 
+def prepared(name: str, folder: Path) -> tuple[nn.Module, torch.Tensor, dict[str, object]]:
+    """Return the network and the pictures for the peers, and the keys that give a campaign the same."""
+    network, path, test = folded(name), folder / f"{name}.onnx", CASES[name].test
+    side = 32 if name == "ResNet-20" else 224
+    onnx.save(as_onnx(network, 3, side, side), path)
+    signature = Signature.of(faqonnx.Model.load(path))
+    dataset = faqonnx.Dataset.load(test, "imagenet")
+    batches = dataset.spread_batches(signature, dataset.measure(signature), SAMPLES[name], None)
+    pictures = torch.from_numpy(np.concatenate([batch.inputs["input"][: batch.samples] for batch in batches]))
+    return network, pictures, {"model": str(path), "data": str(test), "preprocess": "imagenet", "samples": SAMPLES[name]}
+
+
+@torch.no_grad()
+def peer_run(peer: Callable, network: nn.Module, pictures: torch.Tensor, results: Path) -> tuple[float, float]:
+    """Run some of a campaign's faults, and return the seconds for each and the share of equal predictions."""
+    with Store.open(results) as store:
+        numbers = np.linspace(0, store.settings.faults - 1, PEER_FAULTS).astype(int).tolist()
+        recorded = [(store.fault(number), store.outcomes(number).predictions) for number in numbers]
+    inject, same, start = peer(network, pictures), [], time.perf_counter()
+    for fault, expected in recorded:
+        faulty = inject(fault)
+        logits = torch.cat([faulty(part) for part in pictures.split(64 if pictures.shape[-1] == 32 else 8)])
+        same.append((np.where(logits.isnan().any(1), -1, logits.argmax(1)) == expected).mean())
+    return (time.perf_counter() - start) / PEER_FAULTS, float(np.mean(same))
+
+
 def seconds_a_fault(config: dict[str, object], folder: Path) -> float:
     start = time.perf_counter()
     faults = faqonnx.run_campaign(config, folder).planned
     return (time.perf_counter() - start) / faults
 
 
-@torch.no_grad()
 def main(folder: Path) -> None:
     heading(
         "Model", "Faults", "faqonnx, ms a fault", "int8", "PyTorchFI", "MRFI", "Times the faster", "Same predictions"
     )
-    for name, samples in SAMPLES.items():
-        case, network, path = CASES[name], folded(name), folder / f"{name}.onnx"
-        side = 32 if name == "ResNet-20" else 224
-        onnx.save(as_onnx(network, 3, side, side), path)
-        batches = faqonnx.Dataset.load(case.test, "imagenet").batches(Signature.of(faqonnx.Model.load(path)), samples)
-        pictures = torch.from_numpy(next(batches).inputs["input"])
+    for name in SAMPLES:
+        case, (network, pictures, inputs) = CASES[name], prepared(name, folder)
         for kind, faults in FAULTS.items():
-            config = {
-                "model": str(path),
-                "data": str(case.test),
-                "preprocess": "imagenet",
-                "samples": samples,
-                "faults": [faults],
-            }
+            config = inputs | {"faults": [faults]}
             ours = seconds_a_fault(config, results := folder / f"{name} {kind}")
             narrow = faults | ({"bits": list(range(8))} if kind == "tiles" else {"count": 200})
             int8 = seconds_a_fault(
                 config | {"model": str(case.model), "faults": [narrow]}, folder / f"{name} {kind} int8"
             )
-            with Store.open(results) as store:
-                numbers = np.linspace(0, store.settings.faults - 1, PEER_FAULTS).astype(int).tolist()
-                recorded = [(store.fault(number), store.outcomes(number).predictions) for number in numbers]
-            theirs, same = [], []
-            for peer in (with_pytorchfi, with_mrfi):
-                inject, start = peer(network, pictures), time.perf_counter()
-                for fault, expected in recorded:
-                    faulty = inject(fault)
-                    logits = torch.cat([faulty(part) for part in pictures.split(64 if side == 32 else 8)])
-                    same.append((np.where(logits.isnan().any(1), -1, logits.argmax(1)) == expected).mean())
-                theirs.append((time.perf_counter() - start) / PEER_FAULTS)
+            runs = [peer_run(peer, network, pictures, results) for peer in (with_pytorchfi, with_mrfi)]
+            theirs, same = zip(*runs, strict=True)
             row(
                 name,
                 kind,

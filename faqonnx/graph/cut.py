@@ -11,16 +11,17 @@ from faqonnx.graph.scope import Scope
 
 def ancestors(scope: Scope, outputs: Iterable[str], given: Collection[str] = ()) -> tuple[list[NodeProto], set[str]]:
     """Return the nodes that make `outputs` from the `given` tensors, in order, and every tensor that takes part."""
-    names, nodes = set(), set()
+    names: set[str] = set()
+    nodes: dict[int, NodeProto] = {}
     pending = list(outputs)
     while pending:
         name = pending.pop()
         node = None if name in names or name in given else scope.producers.get(name)
         names.add(name)
         if node is not None and id(node) not in nodes:
-            nodes.add(id(node))
+            nodes[id(node)] = node
             pending += scope.needs(node)
-    return [node for node in scope.ordered if id(node) in nodes], names
+    return sorted(nodes.values(), key=lambda node: scope.places[id(node)]), names
 
 
 def part(scope: Scope, inputs: Iterable[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> Model:
@@ -35,7 +36,7 @@ def part(scope: Scope, inputs: Iterable[ValueInfoProto], outputs: Sequence[Value
     proto.graph.node.extend(nodes)
     proto.graph.input.extend(given.values())
     proto.graph.output.extend(outputs)
-    stored = names & scope.tensors.keys() - scope.producers.keys()
+    stored = {name for name in names if name in scope.tensors and name not in scope.producers}
     proto.graph.initializer.extend(scope.tensors[name] for name in sorted(stored - given.keys()))
     proto.graph.sparse_initializer.extend(each for each in source.graph.sparse_initializer if each.values.name in names)
     return scope.model.with_proto(proto)

@@ -4,6 +4,7 @@ Constants and DequantizeLinear are free: they belong to whichever side reads the
 kernels, and lets codes cross instead of floats.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from onnx import NodeProto
@@ -57,12 +58,53 @@ def cut_points(scope: Scope, layers: Collection[int]) -> Iterator[tuple[str, Nod
         live |= after_layers.intersection(node.output)
 
 
-def crossing(scope: Scope, cut: Sequence[str]) -> list[str]:
-    """Return the tensors that the rest of the graph takes from the inputs and from the nodes that make the cut."""
-    nodes, _ = ancestors(scope, cut)
-    before = {*scope.inputs, *(name for node in nodes if not is_free(scope, node) for name in node.output if name)}
-    _, needed = ancestors(scope, [output.name for output in scope.graph.output], before)
-    return sorted(needed & before)
+class Head:
+    """The nodes before a cut. The cut can be moved on through the graph, at the cost of the nodes that it passes."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, outputs = scope, [output.name for output in scope.graph.output]
+        needed, self.needed_tensors = ancestors(scope, outputs)
+        self._tail = {id(node) for node in needed if not is_free(scope, node)}
+        reads = [*outputs, *(name for node in needed if id(node) in self._tail for name in scope.needs(node))]
+        self._tail_reads = Counter(source for name in reads for source in self._sources(name))
+        self._made, self._crossing = set(scope.inputs), set(scope.inputs)
+        self._is_empty = True
+
+    def extend(self, cut: Sequence[str]) -> list[NodeProto]:
+        """Take in the nodes that make these tensors, and return those that are new."""
+        scope, pending, new = self._scope, list(cut), []
+        while pending:
+            name = pending.pop()
+            if name in self._made or (node := scope.producers.get(name)) is None:
+                continue
+            new.append(node)
+            pending += scope.needs(node)
+            self._made.update(node.output)
+            if id(node) in self._tail:
+                self._tail.remove(id(node))
+                self._tail_reads.subtract(source for name in scope.needs(node) for source in self._sources(name))
+                self._crossing.update(node.output)
+        self._crossing = {name for name in self._crossing if self._tail_reads[name]}
+        self._is_empty &= not new
+        return new
+
+    @property
+    def crossing(self) -> list[str]:
+        """The tensors that the rest of the graph takes from the inputs and from the head."""
+        return sorted(self._crossing)
+
+    @property
+    def has_two_sides(self) -> bool:
+        return not self._is_empty and bool(self._tail)
+
+    def _sources(self, name: str) -> list[str]:
+        """Return the tensors from which free nodes make this one, or else itself."""
+        if self._scope.is_constant(name):
+            return []
+        node = self._scope.producers.get(name)
+        if node is None or not is_free(self._scope, node):
+            return [name]
+        return [source for each in self._scope.needs(node) for source in self._sources(each)]
 
 
 def as_codes(scope: Scope, name: str) -> str:

@@ -42,6 +42,7 @@ class Scope:
         self.inputs = [value.name for value in self.input_values]
         self.uses: dict[str, list[Use]] = defaultdict(list)
         self.children: dict[int, list[Scope]] = {}
+        self._last_suffixes: dict[str, int] = {}
         for node in self.nodes:
             if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
                 self.tensors[node.output[0]] = node.attribute[0].t
@@ -115,6 +116,11 @@ class Scope:
         return list(done.values())
 
     @cached_property
+    def places(self) -> dict[int, int]:
+        """Each node's place in `ordered`, by its id."""
+        return {id(node): place for place, node in enumerate(self.ordered)}
+
+    @cached_property
     def _constants(self) -> set[str]:
         names = {*self.tensors, *(sparse.values.name for sparse in self.graph.sparse_initializer)}
         for node in self.ordered:
@@ -162,10 +168,10 @@ class Scope:
         root = self
         while root.parent:
             root = root.parent
-        name, count = stem, 1
+        name = stem
         while name in root.names:
-            count += 1
-            name = f"{stem}_{count}"
+            root._last_suffixes[stem] = root._last_suffixes.get(stem, 1) + 1
+            name = f"{stem}_{root._last_suffixes[stem]}"
         root.names.add(name)
         return name
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from faqonnx.base.results import Result
 from faqonnx.data.dataset import DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.graph.cut import ancestors
-from faqonnx.graph.flow import as_codes, crossing, cut_points, is_free
+from faqonnx.graph.flow import Head, as_codes, cut_points
 from faqonnx.graph.halves import LinkFormat, SplitModel
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.operators import traits
@@ -55,11 +56,19 @@ def list_cuts(model: ModelSource, *, data: DataSource | None = None, **options: 
     scope = Scope(_uncut(model))
     layers = {id(node) for node in scope.nodes if traits(node).weights and any(map(scope.is_constant, node.input[:4]))}
     places = dict.fromkeys(as_codes(scope, name) for name, _ in cut_points(scope, layers))
-    cuts = [[name, *(other for other in crossing(scope, [name]) if other != name)] for name in places]
-    cuts = [cut for cut in cuts if _has_two_sides(scope, cut)]
-    trace = Trace(scope, {name for cut in cuts for name in cut}, data, DataOptions.among(options))
-    sendable = (cut for cut in cuts if all(isinstance(trace.values[name], np.ndarray) for name in cut))
-    return Cuts(trace.input_bytes, list(map(trace.cut, sendable)))
+    head, stages = Head(scope), []  # each place lies after the one before it, so one head grows through them all
+    for name in filter(head.needed_tensors.__contains__, places):
+        passed = head.extend([name])
+        cut = [name, *(other for other in head.crossing if other != name)]
+        stages.append((passed, cut if head.has_two_sides else []))
+    trace = Trace(scope, {name for _, cut in stages for name in cut}, data, DataOptions.among(options))
+    work = accumulate(trace.work(passed) for passed, _ in stages)
+    cuts = [
+        trace.cut(cut, head_work)
+        for (_, cut), head_work in zip(stages, work, strict=True)
+        if cut and all(isinstance(trace.values[name], np.ndarray) for name in cut)
+    ]
+    return Cuts(trace.input_bytes, cuts)
 
 
 @public(DataOptions)
@@ -86,7 +95,7 @@ def split(
     return Splitting(
         model=halves,
         input_bytes=trace.input_bytes,
-        cut=trace.cut(names),
+        cut=trace.cut(names, trace.work(ancestors(scope, names)[0])),
         output=None if output is None else Path(output),
     )
 
@@ -119,18 +128,15 @@ def _separating(scope: Scope, wanted: Sequence[str]) -> list[str]:
                 f"{model} computes no tensor '{name}'{f'; nearest are {listing(near)}' if near else ''}. {hint}"
             )
     names = list(dict.fromkeys(as_codes(scope, name) for name in names))
-    crosses = crossing(scope, names)
+    head = Head(scope)
+    head.extend(names)
+    crosses = head.crossing
     if others := [name for name in crosses if name not in names]:
         raise InputError(
             f"The cut at {listing(names)} does not separate {model}: {listing(others, 20)} would cross it too."
             f" Add --at for each of them, or cut elsewhere: {hint}"
         )
     names = [name for name in names if name in crosses]
-    if not _has_two_sides(scope, names):
+    if not (head.has_two_sides and any(name in scope.producers for name in names)):
         raise InputError(f"The cut at {listing(wanted)} leaves nothing of {model} on one side. {hint}")
     return names
-
-
-def _has_two_sides(scope: Scope, cut: list[str]) -> bool:
-    after, _ = ancestors(scope, [output.name for output in scope.graph.output], cut)
-    return bool(ancestors(scope, cut)[0]) and not all(is_free(scope, node) for node in after)

@@ -1,6 +1,7 @@
 """Sizing a model's tensors and its work by running it once."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,6 @@ from faqonnx.data.options import DataOptions
 from faqonnx.data.probes import probes
 from faqonnx.data.signature import Signature
 from faqonnx.graph.builder import Builder, with_outputs
-from faqonnx.graph.cut import ancestors
 from faqonnx.graph.halves import LinkTensor
 from faqonnx.graph.model import Model
 from faqonnx.graph.operators import traits
@@ -61,18 +61,22 @@ class Trace:
             for node in scope.nodes
             if (shapes := factors[id(node)])
         }
+        self._all_work = max(sum(self._work.values()), 1)
 
-    def cut(self, names: list[str]) -> Cut:
+    def work(self, nodes: Iterable[NodeProto]) -> int:
+        """Count the multiply-adds of these nodes."""
+        return sum(self._work.get(id(node), 0) for node in nodes)
+
+    def cut(self, names: list[str], head_work: int) -> Cut:
         """Describe the cut at these tensors."""
-        arrays, (nodes, _) = [self.values[name] for name in names], ancestors(self.scope, names)
-        share = sum(self._work.get(id(node), 0) for node in nodes) / max(sum(self._work.values()), 1)
+        arrays = [self.values[name] for name in names]
         size = sum(array.nbytes for array in arrays) // self._samples
         return Cut(
             tensors=names,
             shapes=[list(array.shape) for array in arrays],
             dtypes=[array.dtype.name for array in arrays],
             bytes=size,
-            head_share=share,
+            head_share=head_work / self._all_work,
         )
 
     def link_tensor(self, name: str) -> LinkTensor:

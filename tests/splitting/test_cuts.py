@@ -39,6 +39,15 @@ def test_the_heads_share_counts_multiply_adds():
     assert found.cuts[0].head_share == pytest.approx(4 * 27 * 64 / (4 * 27 * 64 + 5 * 256))
 
 
+def test_a_long_chain_has_a_cut_after_each_layer_with_its_share_of_the_work():
+    graph, layers = Graph(), 1000
+    x = graph.input("n", 2)
+    for _ in range(layers):
+        x = graph.MatMul(x, np.eye(2, dtype=np.float32))
+    shares = [cut.head_share for cut in faqonnx.list_cuts(graph.model(x)).cuts]
+    assert shares == pytest.approx(np.arange(1, layers) / layers)
+
+
 def test_the_files_are_valid_and_a_qdq_model_sends_codes(cli):
     done = cli("split", MODEL, "--at", "/5/Relu_output_0", "-o", "halves", "--json").json
     assert (done["dtypes"], done["bytes"]) == (["uint8"], 32 * 8 * 8)
