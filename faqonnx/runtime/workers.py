@@ -83,7 +83,9 @@ class _LocalPool:
 def _local_pool(count: int, payload: bytes) -> Iterator[_LocalPool]:
     from loky import ProcessPoolExecutor  # unlike multiprocessing's, it does not run the user's script again
 
-    executor = ProcessPoolExecutor(count, initializer=_start_local, initargs=(payload, os.getpid()))
+    # A worker keeps sessions and activations between jobs. loky would take that for a leak, and restart it.
+    keep_alive = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+    executor = ProcessPoolExecutor(count, initializer=_start_local, initargs=(payload, os.getpid()), env=keep_alive)
     try:
         with blame(
             "A worker died", "Check the memory, use fewer --workers, and run the command again.", BrokenExecutor
