@@ -324,7 +324,7 @@ def test_a_fault_that_does_not_exist_is_refused(cli, config, number):
         (WEIGHTS | {"layers": "fc*"}, "faults.1.layers"),
         (WEIGHTS | {"head": "nothing"}, "faults.1.head"),
         (WEIGHTS | {"bits": [8]}, "faults.1.bits"),
-        (WEIGHTS | {"confidence": 0.9}, "count, or confidence and margin"),
+        (WEIGHTS | {"confidence": 0.9}, "count; precision; or confidence and margin"),
         (TILES | {"ber": [20]}, "faults.1.ber"),
         (TILES | {"device": "agx-orin"}, "one of ber, device"),
         ({"kind": "feature", "position": [0, 99, 0]}, "faults.1.position"),
