@@ -129,7 +129,11 @@ def prepared(name: str, folder: Path) -> tuple[nn.Module, torch.Tensor, dict[str
     dataset = faqonnx.Dataset.load(test, "imagenet")
     batches = dataset.spread_batches(signature, dataset.measure(signature), SAMPLES[name], None)
     pictures = torch.from_numpy(np.concatenate([batch.inputs["input"][: batch.samples] for batch in batches]))
-    return network, pictures, {"model": str(path), "data": str(test), "preprocess": "imagenet", "samples": SAMPLES[name]}
+    return (
+        network,
+        pictures,
+        {"model": str(path), "data": str(test), "preprocess": "imagenet", "samples": SAMPLES[name]},
+    )
 
 
 @torch.no_grad()

@@ -30,7 +30,9 @@ def uniform_faults(campaign: faqonnx.Campaign) -> int:
 
 
 def main(folder: Path, names: list[str], kinds: list[str]) -> None:
-    heading("Model", "Faults", "Critical", "Faults run", "Seconds", "Uniform faults", "PyTorchFI, seconds", "Times sooner")
+    heading(
+        "Model", "Faults", "Critical", "Faults run", "Seconds", "Uniform faults", "PyTorchFI, seconds", "Times sooner"
+    )
     for name in names:
         network, pictures, inputs = prepared(name, folder)
         for kind in kinds:
