@@ -72,13 +72,9 @@ class Head:
 
     def extend(self, cut: Sequence[str]) -> list[NodeProto]:
         """Take in the nodes that make these tensors, and return those that are new."""
-        scope, pending, new = self._scope, list(cut), []
-        while pending:
-            name = pending.pop()
-            if name in self._made or (node := scope.producers.get(name)) is None:
-                continue
-            new.append(node)
-            pending += scope.needs(node)
+        scope = self._scope
+        new, _ = ancestors(scope, cut, self._made)
+        for node in new:
             self._made.update(node.output)
             if id(node) in self._tail:
                 self._tail.remove(id(node))
