@@ -51,6 +51,11 @@ class FaultMap(Result):
                 f" of row {row}, column {column}. No value is safe in such a bit: check the map, or retest the chip."
             )
 
+    @staticmethod
+    def healthy(shape: tuple[int, int]) -> "FaultMap":
+        """Return the map of a buffer without faults."""
+        return FaultMap(*np.zeros((2, *shape), np.uint8))
+
     @classmethod
     def load(cls, source: "FaultMap | PathLike") -> "FaultMap":
         """Read a fault map from an .npz file. A FaultMap is returned as it is."""

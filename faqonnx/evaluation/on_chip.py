@@ -62,6 +62,6 @@ def recorded_chip(
     """The chip, with the hardware that the model records wherever none is given, and notes that say so."""
     layout, patterns, notes = recorded_hardware(model, mapping, protect)
     chip, record = Chip.load(faultmap, layout, patterns), Provenance.read(model)
-    if record and chip.faultmap.digest not in (record.faultmap_sha256, *record.covers):
+    if record and not record.is_for(chip.faultmap.digest):
         notes.append(f"The model was converted for another fault map, that of {record.chip}.")
     return chip, notes

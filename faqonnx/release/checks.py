@@ -125,7 +125,7 @@ def check_hardware(record: Provenance, chip: Chip, protected: list[str]) -> list
     return [
         _same(
             "recorded chip",
-            faultmap.digest in (record.faultmap_sha256, *record.covers) and faultmap.chip_id in (None, record.chip),
+            record.is_for(faultmap.digest) and faultmap.chip_id in (None, record.chip),
             recorded=f"{record.chip} ({record.faultmap_sha256[:8]})",
             found=f"{faultmap.name} ({faultmap.digest[:8]})",
             problem="it was converted for another fault map",

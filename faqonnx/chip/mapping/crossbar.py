@@ -71,7 +71,7 @@ class CrossbarPlacement(LoopPlacement):
     def stored_bytes(self, codes: Array, faultmap: FaultMap | None, filters: slice = ALL) -> StoredBytes:
         """Each byte is the level of one cell."""
         self.require_fit(codes)
-        cells = self.cells(faultmap or FaultMap(*np.zeros((2, *self.memory), np.uint8)))
+        cells = self.cells(faultmap or FaultMap.healthy(self.memory))
         levels = np.moveaxis(cells.levels(codes[filters], cells.numbers(filters)), -1, 0)
         masks = np.full_like(levels, (1 << self.crossbar.cell_bits) - 1)
         return StoredBytes(np.moveaxis(self._addresses(filters, ALL), -1, 0), levels, masks)

@@ -37,7 +37,7 @@ class SecdedPlacement(LoopPlacement):
 
     def stored_bytes(self, codes: Array, faultmap: FaultMap | None, filters: slice = ALL) -> StoredBytes:
         """After a weight's own bytes come all those of its word, with the padding and the check bits."""
-        faultmap = faultmap or FaultMap(*np.zeros((2, *self.memory), np.uint8))
+        faultmap = faultmap or FaultMap.healthy(self.memory)
         own, (words, places), code = super().stored_bytes(codes, faultmap), self._words, self.code
         word, byte = (
             np.broadcast_to(words.word.reshape(codes.shape), own.addresses.shape),

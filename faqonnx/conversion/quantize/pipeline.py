@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
@@ -159,7 +157,7 @@ def _in_blocks(
     _require_layers(model, original)
     if for_chip:
         return _Rounded(model=model, twin=twin, activations=NONE, samples=0, notes=[])
-    healthy = Chip.load(FaultMap(*np.zeros((2, 1, 1), np.uint8)))
+    healthy = Chip.load(FaultMap.healthy((1, 1)))
     fitted = converted(model, twin, original, healthy, dataset, ConversionOptions(), None, progress)
     if fitted.held_back and fitted.held_back.is_far:
         raise InputError(

@@ -38,6 +38,10 @@ class Provenance:
     source_bytes: int | None = None  # of the original's weights, which a crossbar may have widened since
     covers: list[str] = field(default_factory=list)  # digests of the maps that were joined into the one it was made for
 
+    def is_for(self, faultmap_sha256: str) -> bool:
+        """Whether the model was converted for the map with this digest, or for one that it was joined into."""
+        return faultmap_sha256 in (self.faultmap_sha256, *self.covers)
+
     @classmethod
     def read(cls, model: Model) -> "Provenance | None":
         """Return the model's record, or None if it has not been converted."""
