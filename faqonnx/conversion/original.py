@@ -24,7 +24,12 @@ from faqonnx.graph.weights.widen import Spread, widened
 if TYPE_CHECKING:  # imported where they are used, so that `nearest` starts without scipy and onnxruntime
     from faqonnx.conversion.fidelity import Baseline
     from faqonnx.conversion.holdout import Holdout
+    from faqonnx.conversion.statistics.positions import SeenBefore
     from faqonnx.conversion.statistics.prior import Prior
+
+_AMPLE_SAMPLES = 50
+_PRIOR_SAMPLES = 24  # on which the channels' sizes are measured
+_SEEN_BYTES = 1 << 29
 
 
 class Floats(Protocol):
@@ -55,6 +60,7 @@ class Original:
         self.source_bytes = sum(weight.bytes for weight in self.network.weights)
         self.floats: Floats | None = None  # if they are given, the conversion aims at them
         self.widened_layers: set[str] = set()  # whose scales may shrink further, to spread their codes out
+        self.for_many_chips = False  # if so, it pays to keep what calibration sees of it
         self._widened: tuple[dict[str, Spread], Original] | None = None
 
     @property
@@ -78,7 +84,7 @@ class Original:
         if self._widened is None or self._widened[0] != plan:
             wide = Original(widened(self.network.model, plan), self.options, self.judging, self.holdout)
             wide.floats, wide.digest, wide.widened_layers = self.floats, self.digest, set(plan)
-            wide.source_bytes = self.source_bytes
+            wide.source_bytes, wide.for_many_chips = self.source_bytes, self.for_many_chips
             self._widened = plan, wide
         return self._widened[1]
 
@@ -100,12 +106,29 @@ class Original:
         assert self.holdout
         return [batch.inputs for batch in self.holdout.fitting]
 
+    @cached_property
+    def seen(self) -> "SeenBefore":
+        """What calibration has seen of this model's layers, if it is converted `for_many_chips`."""
+        from faqonnx.conversion.statistics.positions import SeenBefore
+
+        return SeenBefore(room=_SEEN_BYTES if self.for_many_chips else 0)
+
+    @cached_property
+    def sample_count(self) -> int:
+        """About how many different samples are fitted on."""
+        if not self.holdout:
+            return 0
+        prints = self.holdout.fingerprints
+        return max(sum(batch.samples for batch in self.holdout.fitting) * len(set(prints)) // len(prints), 1)
+
     @property
     def has_ample_data(self) -> bool:
-        """Whether there is so much text that fitting on made-up text in its place cannot do better."""
+        """Whether there is so much data that a conversion without it cannot be expected to do better."""
         from faqonnx.conversion.statistics.made_up import POSITIONS
 
-        tokens = self.holdout.signature.tokens if self.holdout and self.is_transformer else None
+        if not self.is_transformer:
+            return self.sample_count >= _AMPLE_SAMPLES
+        tokens = self.holdout.signature.tokens if self.holdout else None
         return bool(tokens and 2 * sum(each[tokens.ids].size for each in self.samples("calibrated")) >= POSITIONS)
 
     @cached_property
@@ -158,7 +181,9 @@ class Original:
         from faqonnx.conversion.statistics.prior import Prior
 
         assert self.holdout
-        some = self.holdout.fitting[:: max(len(self.holdout.fitting) // 8, 1)][: 2 if self.is_transformer else None]
+        fitting = self.holdout.fitting
+        count = 2 if self.is_transformer else min(-(-_PRIOR_SAMPLES // fitting[0].samples), 8)
+        some = fitting[:: max(len(fitting) // count, 1)][:count]
         return Prior.measure(self.network, [batch.inputs for batch in some], synthetic=False)
 
 

@@ -62,7 +62,9 @@ class ChipEvaluator:
 
     @cached_property
     def original(self) -> Original:
-        return Original(self.model, self.options, self.judging, self.holdout)
+        original = Original(self.model, self.options, self.judging, self.holdout)
+        original.for_many_chips = True
+        return original
 
     def treat(self, chip: Chip, treatment: Treatment) -> Model:
         return self.model if treatment == "none" else convert_for(self.original, chip, treatment).model

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from faqonnx.base.errors import InputError
+from faqonnx.base.machine import cores
+from faqonnx.base.threads import in_threads
 from faqonnx.base.weight import Array
 from faqonnx.data.tokens import TokenInputs
 from faqonnx.graph.cut import ancestors, extract
@@ -15,6 +17,7 @@ from faqonnx.runtime.exact import Change
 from faqonnx.runtime.session import Session
 
 TensorNames = tuple[str, str, str]  # codes, scale and zero point; or floats alone
+_SPARSE = 12  # to pick fewer than one position in so many is quicker than to move all channels last
 
 
 @dataclass(frozen=True)
@@ -34,18 +37,34 @@ class Activation:
         moves = len(channels) == self.shape[-1] and (channels != np.arange(len(channels))).any()
         return replace(self, codes=self.codes.take(channels, -1)) if moves else self
 
-    def rows(self) -> Array:
-        """Return the real values as [positions, channels], which must not be changed."""
-        codes = self.codes.reshape(-1, self.shape[-1])
-        is_plain = codes.dtype == np.float32 and -1e9 < codes.min(initial=0) <= codes.max(initial=0) < 1e9
-        return codes if is_plain else self.take(()).reshape(codes.shape)
+    def flattened(self) -> "Activation":
+        """Return it as [1, positions, channels]."""
+        return replace(self, codes=self.codes.reshape(1, -1, self.shape[-1]))
 
-    def take(self, index: tuple[Array, ...]) -> Array:
-        """Return the real values at these positions."""
-        real = self.codes[index].astype(np.float32)
-        real -= np.mean(self.zero_point, dtype=np.float32)
-        real *= np.mean(self.scale, dtype=np.float32)
-        return real if self.codes.dtype.kind in "iu" else np.nan_to_num(real).clip(-1e9, 1e9)
+    def turned(self) -> "Activation":
+        """Return a copy with its channels first."""
+        return replace(self, codes=np.ascontiguousarray(np.moveaxis(self.codes, -1, 0)))
+
+    def at(self, index: tuple[Array, ...], inside: Array | None = None) -> "Activation":
+        """Return the values at these positions. Those that are not `inside` are padding, and stand for zero."""
+        if np.broadcast(*index).size * _SPARSE > self.codes.size // self.shape[-1]:
+            rows = np.ascontiguousarray(self.codes).reshape(-1, self.shape[-1])
+            codes = rows.take(np.ravel_multi_index(index, self.shape[:-1]), 0)
+        else:
+            codes = self.codes[index]
+        if inside is not None and not inside.all():
+            codes[~inside] = np.mean(self.zero_point)
+        return replace(self, codes=codes)
+
+    def real(self, out: Array | None = None) -> Array:
+        """Return the real values as float32, all finite."""
+        codes = self.codes
+        if codes.dtype.kind not in "iu" and not -1e9 < float(codes.min(initial=0)) <= float(codes.max(initial=0)) < 1e9:
+            codes = np.nan_to_num(codes.astype(np.float32)).clip(-1e9, 1e9)
+        real = np.subtract(codes, np.mean(self.zero_point, dtype=np.float32), out=out, dtype=np.float32)
+        if (scale := np.mean(self.scale, dtype=np.float32)) != 1:
+            real *= scale
+        return np.asarray(real)
 
 
 class LayerRunner:
@@ -132,13 +151,19 @@ class LayerRunner:
         self._done.update(made)
         needed = set(wanted) | {name for name in [*self._held[0], *made] if self._is_awaited(name)}
         outputs = sorted(needed - self._held[0].keys())
-        session = Session.exact(extract(scope, self._held[0], outputs), self._change)
-        for place, held in enumerate(self._held):
+        # Stretches are short, so batches side by side use the cores better than onnxruntime's threads do.
+        side_by_side = len(self._held) >= 2 * cores()
+        session = Session.exact(extract(scope, self._held[0], outputs), self._change, threads=int(side_by_side))
+
+        def run(place: int) -> None:
+            held = self._held[place]
             results = session.run({input.name: held[input.name] for input in session.signature.inputs})
             if not all(isinstance(result, np.ndarray) for result in results):
                 raise InputError(f"{scope.model.name} passes sequences between its layers. Convert it without --data.")
             fresh = held | dict(zip(outputs, results, strict=True))
             self._held[place] = {name: fresh[name] for name in needed}
+
+        in_threads(run, range(len(self._held))) if side_by_side else list(map(run, range(len(self._held))))
 
     def _is_awaited(self, name: str) -> bool:
         """Tell whether a node that has not run yet, or an output, needs this tensor."""

@@ -64,7 +64,9 @@ class Session:
             raise InputError(f"The provider {provider} is installed but did not start. Check its device and libraries.")
 
     @classmethod
-    def exact(cls, model: Model, change: Change | None = None, *, provider: str = CPU, lean: bool = False) -> "Session":
+    def exact(
+        cls, model: Model, change: Change | None = None, *, provider: str = CPU, threads: int = 0, lean: bool = False
+    ) -> "Session":
         """Make a session that gives the same results on every host. `change` may give layers other codes."""
         if find_provider(provider) == CPU or not host_saturates():
             copy = exact_copy(model, change, unsigned=host_saturates())
@@ -73,7 +75,7 @@ class Session:
             scope = Scope(copy)
             name_nodes(scope, scope.nodes)
             copy = exact_copy(copy, signed=cls(copy, provider=provider)._nodes_off_the_cpu())
-        session = cls(copy, provider=provider, lean=lean)
+        session = cls(copy, provider=provider, threads=threads, lean=lean)
         session._source = None if change else model
         return session
 

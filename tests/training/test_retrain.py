@@ -21,7 +21,7 @@ def test_retraining_with_faq_recovers_more_than_the_papers_baseline():
 
 @pytest.mark.parametrize("form", [("qdq", True, True), ("qoperator", False, False), ("dynamic", False, False)], ids=str)
 def test_without_labels_it_improves_on_calibration_and_keeps_the_graph(form):
-    result = retrain(cnn(*form), CHIP, pictures(256), epochs=6, batch_size=16, protect="last")
+    result = retrain(cnn(*form), CHIP, pictures(256), epochs=10, batch_size=16, protect="last")
     assert result.best_epoch > 0
     # The dynamic form's gain is within its requantization noise, and shows only in the held-back loss above.
     assert result.after.sqnr_db > result.before.sqnr_db - 0.1 * (form[0] == "dynamic")

@@ -6,7 +6,7 @@ from faqonnx.base.threads import one_blas_thread
 from faqonnx.base.weight import Array
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.conversion.draft import Draft
-from faqonnx.conversion.methods.gains import plain_gains
+from faqonnx.conversion.methods.gains import GainSearch
 from faqonnx.conversion.methods.hessian import DenseHessian, FactoredHessian
 from faqonnx.conversion.methods.method import Choice, Chooser
 from faqonnx.conversion.methods.solver import Solver
@@ -45,16 +45,25 @@ class Balanced(Chooser):
             cells.require_usable()
             rounded = cells.nearest(codes) if floats is None else cells.projection(slice(None))(targets.astype("f4"))
             return Choice(rounded, "nearest", reason)
-        hessian, kept = self._hessian(layer), self.draft.original.options.kept
-        if (noise := self.draft.original.noise(layer, cells)) is not None and layer.name not in self.draft.fixed_scales:
-            affine = Affine.of(layer, keep_bias="bias" in kept, keep_scales="scales" in kept)
-            if affine.scale is not None:
-                gains = plain_gains(
-                    targets - zero_points, zero_points, cells, hessian.units, affine.smallest_gains(), noise
-                )
-                targets = (targets - zero_points) / gains[:, None] + zero_points
-                affine.write(np.zeros(1), gains)
-        return Choice(Solver(cells, hessian, _PENALTIES).solve(targets, scales, zero_points)[0], "balanced", note)
+        original, solver = (
+            self.draft.original,
+            Solver(cells, self._hessian(layer), _PENALTIES, targets, scales, zero_points),
+        )
+        # Without reordering, a conversion that has no data changes nothing but weights, unless it must spread them out.
+        noise, is_thorough = original.noise(layer, cells), original.options.reorder and not original.is_transformer
+        affine = self.affine(layer)
+        if affine.scale is None or not (is_thorough or noise is not None):
+            return Choice(solver.solve()[0], "balanced", note)
+        search = GainSearch(solver, affine.smallest_gains(), noise or 0)
+        codes, gains = search.thorough() if is_thorough else search.quick()
+        affine.write(np.zeros(1), search.keeping_responses(codes, gains) if is_thorough else gains)
+        return Choice(codes, "balanced", note)
+
+    def affine(self, layer: Layer) -> Affine:
+        kept = self.draft.original.options.kept
+        return Affine.of(
+            layer, keep_bias="bias" in kept, keep_scales="scales" in kept or layer.name in self.draft.fixed_scales
+        )
 
     def choose_early(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
         return Balanced.choose(self, layer, codes, cells)

@@ -1,4 +1,4 @@
-"""H, the second moments of a layer's input: as a few factors for convolutions, or whole for a transformer's layers."""
+"""H, the second moments of a layer's input: as a few factors where little is known of it, or else as full matrices."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from scipy.linalg.lapack import spotrf, spotri, strtri
 from faqonnx.base.weight import Array
 
 _SAFETIES = np.geomspace(1e-6, 1, 7)
+_SMALL_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,11 @@ class FactoredHessian:
         """Multiply the H of a single group out."""
         factors = self.factors[0]
         on_taps = np.kron(np.eye(len(factors) // len(self.kernel), dtype=np.float32), self.kernel)
-        return DenseHessian(self.units, on_taps + factors @ factors.T)
+        return DenseHessian(self.units, (on_taps + factors @ factors.T)[None, None])
 
-    def loss(self, errors: Array, groups: slice = slice(None)) -> Array:
-        """[groups, filters] for errors [groups, filters, inputs] in units."""
-        along = errors @ self.factors[groups]
-        return np.asarray(np.vecdot(_on_taps(errors, self.kernel), errors) + (along * along).sum(-1))
+    def times(self, rows: Array, groups: slice = slice(None)) -> Array:
+        """Multiply rows [groups, filters, inputs] by H."""
+        return np.asarray(_on_taps(rows, self.kernel) + rows @ self.factors[groups] @ self.factors[groups].mT)
 
     def inverse(self, penalty: float) -> "FactoredInverse":
         """Of H + penalty, by Woodbury's identity."""
@@ -64,27 +64,67 @@ class FactoredInverse:
 
 
 @dataclass(frozen=True)
-class DenseHessian:
-    """The whole H of a layer with a single group of filters, on errors that are measured in `units`."""
+class TapModes:
+    """Patterns over a kernel's taps, in which neighbouring inputs hardly correlate. H then has a block for each.
 
-    units: Array  # [1, 1, inputs]
-    matrix: Array
+    `WHOLE` has the one pattern, and leaves a filter in one piece.
+    """
+
+    patterns: Array  # [taps, modes], orthonormal
+
+    def split(self, rows: Array) -> Array:
+        """Turn [groups, filters, channels x taps] into [groups, modes, filters, channels]."""
+        if (taps := len(self.patterns)) == 1:
+            return rows[:, None]
+        return (self.patterns.T @ rows.reshape(-1, taps).T).reshape(taps, *rows.shape[:2], -1).swapaxes(0, 1)
+
+    def join(self, parts: Array) -> Array:
+        """Undo `split`."""
+        groups, taps, filters, _ = parts.shape
+        if taps == 1:
+            return parts[:, 0]
+        return (parts.swapaxes(0, 1).reshape(taps, -1).T @ self.patterns.T).reshape(groups, filters, -1)
+
+
+WHOLE = TapModes(np.ones((1, 1), np.float32))
+
+
+@dataclass(frozen=True)
+class DenseHessian:
+    """H as a full matrix for each group of filters and each mode, on errors that are measured in `units`."""
+
+    units: Array  # [groups, 1, inputs]
+    blocks: Array  # [groups, modes, width, width]
+    modes: TapModes = WHOLE
 
     @property
     def rank(self) -> int:
-        return len(self.matrix)
+        return int(self.blocks.shape[-1])
+
+    @property
+    def matrix(self) -> Array:
+        """The H of a single group, if it is `whole`."""
+        return np.asarray(self.blocks[0, 0])
 
     def whole(self) -> "DenseHessian":
-        return self
+        """Multiply the H of a single group out."""
+        if self.modes is WHOLE:
+            return self
+        identity = np.eye(self.units.shape[-1], dtype=np.float32)[None]
+        return DenseHessian(self.units, self.times(identity)[None])
 
-    def loss(self, errors: Array, groups: slice = slice(None)) -> Array:
-        return np.asarray(np.vecdot(errors @ self.matrix, errors))
+    def times(self, rows: Array, groups: slice = slice(None)) -> Array:
+        return self.modes.join(self.modes.split(rows) @ self.blocks[groups])
 
     def inverse(self, penalty: float) -> "DenseInverse":
-        lower, _ = spotri(lower_root(self.matrix, penalty), lower=1, overwrite_c=1)
-        whole = lower + lower.T
-        np.fill_diagonal(whole, lower.diagonal())
-        return DenseInverse(penalty, whole)
+        if self.rank <= _SMALL_BLOCK:  # there may be thousands, which numpy takes in one call
+            shifted = self.blocks + np.eye(self.rank) * (penalty + _SAFETIES[0])
+            return DenseInverse(penalty, np.linalg.inv(shifted).astype(np.float32), self.modes)
+        inverses = np.empty_like(self.blocks)
+        for block in np.ndindex(self.blocks.shape[:2]):
+            lower, _ = spotri(lower_root(self.blocks[block], penalty), lower=1, overwrite_c=1)
+            np.fill_diagonal(np.add(lower, lower.T, out=inverses[block]), lower.diagonal())
+        return DenseInverse(penalty, inverses, self.modes)
 
 
 @dataclass(frozen=True)
@@ -92,10 +132,16 @@ class DenseInverse:
     """(H + penalty)^-1"""
 
     penalty: float
-    matrix: Array
+    blocks: Array
+    modes: TapModes
 
     def times(self, rows: Array, groups: slice = slice(None)) -> Array:
-        return np.asarray(rows @ self.matrix)
+        return self.modes.join(self.modes.split(rows) @ self.blocks[groups])
+
+    @property
+    def own_variance(self) -> float:
+        """About how much of a typical input the others cannot stand in for. An error in its weight costs that much."""
+        return max(1 / float(self.blocks.diagonal(0, 2, 3).mean()) - self.penalty, self.penalty / 8)
 
 
 Hessian = FactoredHessian | DenseHessian

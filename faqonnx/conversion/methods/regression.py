@@ -7,102 +7,106 @@ import numpy as np
 from faqonnx.base.threads import in_threads
 from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.protocol import Cells
-from faqonnx.conversion.methods.gains import plain_gains
-from faqonnx.conversion.methods.hessian import DenseHessian, FactoredHessian, Hessian
+from faqonnx.conversion.methods.hessian import DenseHessian, FactoredHessian, Hessian, TapModes
 from faqonnx.conversion.methods.solver import Solver
-from faqonnx.conversion.statistics.covariance import Covariance
-from faqonnx.conversion.statistics.moments import principal_factors, typical_power
+from faqonnx.conversion.statistics.covariance import Covariance, Positions
+from faqonnx.conversion.statistics.moments import typical_power
 
-_EXACT_INPUTS, _RANK = 600, 512  # longer filters keep only so many directions of their input
-_PENALTIES = np.geomspace(0.02, 2, 12)
-_FEW_PENALTIES = np.repeat(np.geomspace(0.5, 2.0, 2), 3)  # for a whole H, each of whose inverses is costly
-_GAINS = (1.3, 1.75, 0.8, 1.15, 1.5, 2.1, 0.65)  # other scales to try, the most useful first
-_COARSE_BITS = 4
-_WEIGHTS_TRIED = 1 << 21  # over all gains: long filters average their faults out, and gain little from another scale
+# The solver's penalties, as multiples of an input's own variance. Where the doubt is large, H is so even that one will do.
+_PENALTIES, _ONE_PENALTY, _LARGE_DOUBT = np.repeat(np.geomspace(0.7, 16, 4), 2), np.full(6, 2.5), 0.1
 
 
 @dataclass(frozen=True)
 class Regression:
-    """The real weights that would repair a layer's output, and how much it costs to stray from them."""
+    """The real weights that would repair a layer's output, and how much it costs to stray from them.
+
+    The fewer the samples, the more the fit is drawn to the original weights. That pull is its `doubt`.
+    """
 
     targets: Array  # [filters, inputs]
     hessian: Hessian
     mean_input: Array  # [groups, 1, inputs]; these two are zero unless a bias takes up the means
     mean_output: Array  # [filters]
+    penalties: Array  # of the solver's rounds
 
     @classmethod
-    def fit(cls, weights: Array, inputs: Array, shortfall: Array, taps: int, centre: bool) -> "Regression":
-        """`shortfall` [groups, rows, filters of a group] is what `weights` on `inputs` [groups, rows, inputs] lack.
+    def of_windows(
+        cls, weights: Array, sums: Covariance, modes: TapModes, taps: int, centre: bool, samples: int
+    ) -> "Regression":
+        """Fit on windows that come from so many samples."""
+        groups = sums.groups
+        filters = weights.reshape(groups, -1, weights.shape[1])
+        squares, gradient, mean_input, mean_shortfall = sums.moments(modes.split(filters), centre)
+        width, within = squares.shape[-1], taps // squares.shape[1]  # the taps within one block
+        mean_input, channels = modes.join(mean_input), width // within
+        power = np.maximum(squares.diagonal(0, 2, 3), 0).reshape(groups, -1, channels, within).mean((1, 3))
+        sizes = _units(power[:, None], mean_input)
+        units = sizes.repeat(within, -1)[:, None]
+        squares /= units
+        squares /= units.mT
+        # The positions of one sample are much alike, so a channel may be rare in all of the samples.
+        doubt = 0.01 + 0.25 * width / sums.rows + 0.06 * channels / samples
+        # The pull keeps the correlation between taps.
+        on_taps = np.einsum("gmcscu->gmcsu", squares.reshape(groups, -1, channels, within, channels, within))
+        on_taps += doubt * (0.8 * on_taps.mean((0, 2), keepdims=True) + 0.2 * np.eye(within, dtype=np.float32))
+        hessian = DenseHessian(sizes.repeat(taps, -1), squares, modes)
+        inverse = hessian.inverse(6 * doubt)  # a repair overfits sooner than a rounding does
+        repair = modes.join(gradient / units @ inverse.blocks) / hessian.units
+        mean_output = (filters * mean_input).sum(-1) + mean_shortfall
+        penalties = inverse.own_variance * (_ONE_PENALTY if doubt > _LARGE_DOUBT else _PENALTIES)
+        return cls(weights + repair.reshape(weights.shape), hessian, mean_input, mean_output.ravel(), penalties)
 
-        `inputs` is overwritten. The fewer the rows, the more the fit is drawn to the original weights.
-        """
+    @classmethod
+    def of_few_rows(cls, weights: Array, positions: Positions, centre: bool) -> "Regression":
+        """Fit on far fewer rows than the layer has inputs. The rows themselves are then the factors of H."""
+        inputs = positions.inputs[:, 0]
         groups, rows, width = inputs.shape
-        averaging = np.full((1, rows), centre / rows, np.float32)
-        mean_input, mean_shortfall = averaging @ inputs, averaging @ shortfall
+        filters = weights.reshape(groups, -1, width)
+        shortfall = positions.shortfall(filters[:, None])[:, 0]
+        mean_input, mean_shortfall = (each.mean(1, keepdims=True) * centre for each in (inputs, shortfall))
         inputs -= mean_input
-        power = np.einsum("grk,grk->gk", inputs, inputs).reshape(groups, 1, -1, taps).mean(-1).repeat(taps, -1) / rows
-        units = _units(power, mean_input)
+        units = _units(np.square(inputs).mean(1, keepdims=True), mean_input)
         inputs /= units * np.float32(np.sqrt(rows))
-        factors = principal_factors(inputs, width if width <= _EXACT_INPUTS else _RANK)
-        # What the factors leave out, and the pull to the original weights, both keep the correlation between taps.
-        by_tap = inputs.reshape(-1, taps), factors.swapaxes(1, 2).reshape(-1, taps)
-        whole, explained = ((part.T @ part).astype(np.float64) * taps / (groups * width) for part in by_tap)
-        doubt = 0.01 + 0.25 * width / rows
-        kernel = whole - explained + doubt * (0.8 * whole + 0.2 * np.eye(taps))
-        hessian = FactoredHessian(units, kernel.astype(np.float32), factors)
-        gradient = (shortfall - mean_shortfall).swapaxes(1, 2) @ inputs / np.float32(np.sqrt(rows))
-        repair = hessian.inverse(4 * doubt).times(gradient) / units  # a repair overfits sooner than a rounding does
-        mean_output = (weights.reshape(groups, -1, width) * mean_input).sum(-1) + mean_shortfall[:, 0]
-        return cls(weights + repair.reshape(weights.shape), hessian, mean_input, mean_output.ravel())
+        doubt = 0.25 * width / rows
+        hessian = FactoredHessian(units, np.full((1, 1), doubt, np.float32), inputs.mT)
+        gradient = (shortfall - mean_shortfall).mT @ inputs / np.float32(np.sqrt(rows))
+        repair = hessian.inverse(4 * doubt).times(gradient) / units
+        mean_output = (filters * mean_input).sum(-1) + mean_shortfall[:, 0]
+        return cls(
+            weights + repair.reshape(weights.shape), hessian, mean_input, mean_output.ravel(), doubt * _ONE_PENALTY
+        )
 
     @classmethod
-    def fit_whole(cls, weights: Array, sums: Covariance, centre: bool, *, made_up: bool) -> "Regression":
-        """Do as `fit` does for a matrix product, with its whole H. Samples that are `made_up` are trusted less."""
-        squares, gradient, mean_input, mean_shortfall = sums.moments(weights, centre)
+    def of_transformer(cls, weights: Array, sums: Covariance, centre: bool, *, made_up: bool) -> "Regression":
+        """Fit a matrix product on tokens. Those that are `made_up` are trusted less."""
+        moments = sums.moments(weights[None, None], centre)
+        squares, gradient, mean_input = (each[0, 0] for each in moments[:3])
         units = _units(np.maximum(squares.diagonal(), 0)[None, None], mean_input)
         scarcity = len(squares) / sums.rows
         doubt = 0.1 + 0.5 * scarcity + 0.3 * made_up
         squares /= units[0]
         squares /= units[0].T
         squares[np.diag_indices(len(squares))] += doubt
-        hessian, mean_output = DenseHessian(units, squares), weights @ mean_input + mean_shortfall
+        hessian, mean_output = DenseHessian(units, squares[None, None]), weights @ mean_input[0] + moments[3][0]
         gradient /= units[0]
         inverse = hessian.inverse(scarcity + made_up)  # a repair overfits sooner than a rounding does
 
         def repair(filters: slice) -> None:
-            gradient[filters] = weights[filters] + inverse.times(gradient[filters]) / units[0]
+            gradient[filters] = weights[filters] + inverse.times(gradient[None, filters])[0] / units[0]
 
         in_threads(repair, blocks(len(weights), 1, 256))
-        return cls(gradient, hessian, mean_input[None, None], mean_output)
+        return cls(gradient, hessian, mean_input[None], mean_output, np.repeat([0.5, 2.0], 3))
 
     def shifts(self, real: Array) -> Array:
         """Return what each filter's bias must gain if the layer gets these real weights."""
         groups, _, width = self.mean_input.shape
         return np.asarray(self.mean_output - (real.reshape(groups, -1, width) * self.mean_input).sum(-1).ravel())
 
-    def round(
-        self, scales: Array, zero_points: Array, cells: Cells, smallest_gains: Array | None, noise: float | None
-    ) -> tuple[Array, Array, Array]:
-        """Codes; each filter's shift of its bias; and its gain in scale, which is 1 unless `smallest_gains` is given.
-
-        With a `noise`, as for `plain_gains`, smaller scales are tried whatever the layer.
-        """
-        wanted = np.clip(self.targets / np.where(np.abs(scales) > 1e-30, scales, np.inf), -1e6, 1e6)
-        is_whole = isinstance(self.hessian, DenseHessian)
-        solver = Solver(cells, self.hessian, _FEW_PENALTIES if is_whole else _PENALTIES)
-        first = np.ones(len(wanted), np.float32)
-        if smallest_gains is not None and (cells.format.bits <= _COARSE_BITS or is_whole or noise is not None):
-            first = plain_gains(wanted, zero_points, cells, self.hessian.units, smallest_gains, noise or 0)
-        codes, least = solver.solve(wanted / first[:, None] + zero_points, scales, zero_points)
-        gains, least = first.copy(), least * first**2
-        for step in (
-            _GAINS[: _WEIGHTS_TRIED // wanted.size] if smallest_gains is not None and not is_whole and not noise else ()
-        ):
-            gain = first * np.float32(step if cells.format.bits > _COARSE_BITS else step**0.3)
-            tried, losses = solver.solve(wanted / gain[:, None] + zero_points, scales, zero_points)
-            better = (losses * gain**2 < least) & (np.asarray(smallest_gains) <= gain)
-            codes[better], gains[better], least[better] = tried[better], gain[better], (losses * gain**2)[better]
-        return codes, self.shifts((codes - zero_points) * scales * gains[:, None]), gains
+    def solver(self, cells: Cells, scales: Array, zero_points: Array) -> Solver:
+        """Return a solver for the targets, in codes of these scales and zero points."""
+        codes = np.clip(self.targets / np.where(np.abs(scales) > 1e-30, scales, np.inf), -1e6, 1e6)
+        codes += zero_points
+        return Solver(cells, self.hessian, self.penalties, codes, scales, zero_points)
 
 
 def _units(power: Array, mean_input: Array) -> Array:

@@ -25,44 +25,73 @@ _SHORT_FILTER = 256  # inputs; such filters jump between rounds, so the best rou
 
 
 class Solver:
-    """For one layer. There is one round for each of the rising `penalties`."""
+    """For one layer's real `targets` [filters, inputs], in codes. There is one round for each of the rising `penalties`.
 
-    def __init__(self, cells: Cells, hessian: Hessian, penalties: Array) -> None:
+    `scales` matter only where they vary within a filter.
+    """
+
+    def __init__(
+        self, cells: Cells, hessian: Hessian, penalties: Array, targets: Array, scales: Array, zero_points: Array
+    ) -> None:
         cells.require_usable()
-        self._cells, self._hessian = cells, hessian
+        self.cells, self.hessian, self.targets, self._scales = cells, hessian, targets, scales
+        self.zero_points = np.broadcast_to(zero_points, (len(targets), zero_points.shape[1]))
         invert: Callable[[float], Inverse] = hessian.inverse
         inverses = {each.penalty: each for each in in_threads(invert, np.unique(penalties).tolist())}
         self._rounds: list[Inverse] = [inverses[penalty] for penalty in penalties.tolist()]
 
-    def solve(self, targets: Array, scales: Array, zero_points: Array) -> tuple[Array, Array]:
-        """Codes for real `targets` [filters, inputs], and each filter's loss, which is never above plain rounding's.
+    def solve(self, filters: Array | None = None, gains: Array | None = None) -> tuple[Array, Array]:
+        """Return each filter's codes, and its loss, which is never above plain rounding's.
 
-        `scales` matter only where they vary within a filter.
+        `filters` may choose some, equally many from each group, and `gains` may multiply the scale of each of those.
         """
-        (filters, inputs), groups, rank = targets.shape, len(self._hessian.units), self._hessian.rank
-        codes, losses = np.empty(targets.shape, self._cells.format.dtype), np.empty(filters, np.float32)
-        numbers = np.arange(filters).reshape(groups, -1)
+        chosen = np.arange(len(self.targets)) if filters is None else filters
+        codes = np.empty((len(chosen), self.targets.shape[1]), self.cells.format.dtype)
+        losses = np.empty(len(chosen), np.float32)
 
-        def solve_block(part: tuple[slice, slice]) -> None:
-            rows, units = numbers[part], self._hessian.units[part[0]]
-            if scales.shape[1] > 1:
-                steps = np.broadcast_to(scales, targets.shape)[rows]
+        def solve_block(places: Array, groups: slice) -> None:
+            rows, units = chosen[places], self.hessian.units[groups]
+            if self._scales.shape[1] > 1:
+                steps = np.broadcast_to(self._scales, self.targets.shape)[rows]
                 sizes = np.abs(steps) / np.maximum(np.abs(steps).max(-1, keepdims=True), 1e-30)
                 units = units * np.copysign(np.maximum(sizes, 1e-3), steps)  # a negative scale turns an error around
-            project = self._cells.projection(rows.ravel())
-            own = targets[rows].astype(np.float32, order="C")
-            template = (own - np.broadcast_to(zero_points, targets.shape)[rows]) * units
+            wanted = self._wanted(rows, None if gains is None else gains[places])
+            template = wanted * units
             template /= np.sqrt(np.vecdot(template, template) + 1e-20)[..., None]
-            template *= scales.shape[1] == 1 and filters < _VOCABULARY
-            codes[rows], losses[rows] = self._admm(own, template, units, project, part[0])
+            template *= self._scales.shape[1] == 1 and len(self.targets) < _VOCABULARY
+            wanted += self.zero_points[rows]
+            project = self.cells.projection(rows.ravel())
+            codes[places], losses[places] = self._admm(wanted, template, units, project, groups)
 
-        block = min(max(1 << 16, rank * inputs // 4), 1 << 20)  # enough rows to pay for reading the factors
-        some_groups, some_filters = (
-            blocks(groups, targets.size // groups, block),
-            blocks(filters // groups, inputs, block),
-        )
-        in_threads(solve_block, product(some_groups, some_filters))
+        self._each_block(solve_block, len(chosen))
         return codes, losses
+
+    def responses(self, codes: Array, gains: Array) -> Array:
+        """Return the slope of each filter's output under these codes and gains, against its output under the targets."""
+        slopes = np.empty(len(codes), np.float32)
+
+        def measure(rows: Array, groups: slice) -> None:
+            wanted, units = self._wanted(rows, gains[rows]), self.hessian.units[groups]
+            errors = (codes[rows] - self.zero_points[rows] - wanted) * units
+            wanted *= units
+            pulled = self.hessian.times(wanted, groups)
+            slopes[rows] = 1 + np.vecdot(pulled, errors) / (np.vecdot(pulled, wanted) + 1e-20)
+
+        self._each_block(measure, len(codes))
+        return slopes
+
+    def _wanted(self, rows: Array, gains: Array | None) -> Array:
+        """These filters' targets less their zero points, in steps of the scales times the gains."""
+        wanted = np.subtract(self.targets[rows], self.zero_points[rows], dtype=np.float32, order="C")
+        return np.asarray(wanted if gains is None else np.divide(wanted, gains[..., None], out=wanted))
+
+    def _each_block(self, work: Callable[[Array, slice], None], count: int) -> None:
+        """Share `count` rows out among the cores. `work` is given some as [groups, rows of each], and their groups."""
+        inputs, places = self.targets.shape[1], np.arange(count).reshape(len(self.hessian.units), -1)
+        size = min(max(1 << 16, self.hessian.rank * inputs // 4), 1 << 20)  # enough rows to pay for reading H
+        size = min(size, max(count * inputs // 2, 1 << 15))
+        parts = product(blocks(len(places), places.shape[1] * inputs, size), blocks(places.shape[1], inputs, size))
+        in_threads(lambda part: work(places[part], part[0]), parts)
 
     def _admm(
         self, targets: Array, template: Array, units: Array, project: Projection, groups: slice
@@ -72,7 +101,9 @@ class Solver:
 
         def loss_of(errors: Array) -> Array:
             scaled = errors * units
-            return np.asarray(self._hessian.loss(scaled, groups) + on_template * np.vecdot(scaled, template) ** 2)
+            return np.asarray(
+                np.vecdot(self.hessian.times(scaled, groups), scaled) + on_template * np.vecdot(scaled, template) ** 2
+            )
 
         on_template = min(targets.shape[-1] * _TEMPLATE_SHARE, _TEMPLATE_MOST)
         best = round_to_cells(targets)

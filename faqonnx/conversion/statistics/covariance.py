@@ -1,6 +1,9 @@
-"""The whole second moments of a matrix product's input, summed over samples as they stream past."""
+"""The second moments of a layer's input, summed over samples as they stream past.
 
-from collections.abc import Sequence
+Arrays are [groups, modes, rows, width]. A row is a position of the layer's output, or a filter. See `TapModes`.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,61 +15,88 @@ _LOUDEST = 12  # times the median; a few positions, such as a text's first, are 
 
 
 class Positions(NamedTuple):
-    """A layer's input [positions, inputs] in the converted model and in the original, and likewise a skip connection."""
+    """A layer's input in the converted model, and how far that falls short of the original's."""
 
-    ours: Array
-    theirs: Array
-    our_skip: Array | None = None
-    their_skip: Array | None = None
+    inputs: Array
+    drift: Array
+    skip_drift: Array | None = None  # likewise of a skip connection: [groups, 1, rows, filters of a group]
+
+    def shortfall(self, weights: Array) -> Array:
+        """What the output lacks under these weights. Each mode answers for its own drift, and for all of the skip's."""
+        shortfall = self.drift @ weights.mT
+        return np.asarray(shortfall if self.skip_drift is None else np.add(shortfall, self.skip_drift, out=shortfall))
+
+
+Chunk = Callable[[], Positions]  # makes some positions, whose arrays may then be overwritten
+
+
+class _Means(NamedTuple):
+    """Of one chunk, which counts as so many positions."""
+
+    positions: float
+    inputs: Array
+    shortfall: Array
+    skip_drift: Array
 
 
 class Covariance:
-    """Sums over positions of the converted model's input x, and of how far the layer's output falls short there."""
+    """Sums over positions of the converted model's input x, and of how far the layer's output falls short there.
 
-    def __init__(self, weights: Array) -> None:
-        self._weights, self.rows = weights, 0
-        self._sums: list[Array] = []  # of 1, x, the shortfall, x x', and the shortfall times x'
-        # The shortfall is the weights times the input's drift, plus the skip's. The drift is cheaper to sum if it is shorter,
+    Each chunk's own mean is taken out of x first. Otherwise float32 would lose an input that varies little about its mean.
+    """
+
+    def __init__(self, weights: Array, *, has_skip: bool, quiets: bool) -> None:
+        """If it `quiets`, the loudest positions count for less."""
+        self._weights, self._quiets, self.rows = weights, quiets, 0
+        self.groups = len(weights)
+        self._means: list[_Means] = []
+        self._sums: list[Array] = []  # of x x', and of the shortfall times x'
+        # Without a skip, the shortfall is the weights times the drift. The drift is cheaper to sum if it is shorter,
         # and such sums serve every layer that reads the same input.
-        self.of_drift = weights.shape[0] >= weights.shape[1]
+        self.of_drift = not has_skip and weights.shape[-2] >= weights.shape[-1]
 
-    def add(self, batches: Sequence[Positions]) -> None:
-        self.of_drift &= batches[0].our_skip is None
-        self.rows += sum(len(batch.ours) for batch in batches)
-        for sums in in_threads(self._sum, filter(None, (batches[::2], batches[1::2]))):
+    def add(self, chunks: Sequence[Chunk]) -> None:
+        """Sum these chunks side by side."""
+        for rows, means, sums in in_threads(lambda chunk: self._sum(chunk()), chunks):
             self._sums = [np.add(old, new, out=old) for old, new in zip(self._sums, sums, strict=False)] or sums
+            self._means.append(means)
+            self.rows += rows
 
     def moments(self, weights: Array, centre: bool) -> tuple[Array, Array, Array, Array]:
-        """Return E[x x'], E[shortfall x'], E[x] and E[shortfall]. The means are 0, or with `centre` are taken out."""
-        count, *sums = self._sums
-        mean, shortfall, squares, products = (each / count for each in sums)
-        if centre:
-            squares -= np.outer(mean, mean)
-            products -= np.outer(shortfall, mean)
-        if self.of_drift:
-            of_drift, products, shortfall = products, np.empty(weights.shape, np.float32), weights @ shortfall
-            in_threads(
-                lambda rows: np.matmul(weights[rows], of_drift, out=products[rows]), blocks(len(weights), 1, 256)
-            )
-        return squares, products, mean * centre, shortfall * centre
+        """Return E[x x'], E[shortfall x'], E[x], and E[shortfall] of all modes together, as [groups, filters].
 
-    def _sum(self, batches: Sequence[Positions]) -> list[Array]:
-        inputs, shortfall = (np.concatenate([batch[side] for batch in batches]) for side in (0, 1))
-        shortfall -= inputs
-        if not self.of_drift:
-            shortfall = shortfall @ self._weights.T
-        if batches[0].our_skip is not None:
-            shortfall += np.concatenate([np.subtract(batch.their_skip, batch.our_skip) for batch in batches])  # type: ignore[arg-type]
-        emphasis = _quieting(inputs)
-        inputs *= emphasis[:, None]
-        shortfall *= np.minimum(emphasis, _quieting(shortfall))[:, None]
-        return [
-            emphasis[None] @ emphasis,
-            emphasis @ inputs,
-            emphasis @ shortfall,
-            inputs.T @ inputs,
-            shortfall.T @ inputs,
-        ]
+        The means are 0, or with `centre` are taken out.
+        """
+        counts, *means = zip(*self._means, strict=True)
+        shares = (np.array([counts]) / sum(counts)).astype(np.float32)
+        inputs, shortfalls, skips = (np.concatenate(each, -2) for each in means)
+        mean, shortfall, skip = (shares @ each * centre for each in (inputs, shortfalls, skips))
+        inputs -= mean
+        squares, products = (each.mT @ (inputs * shares.T) for each in (inputs, shortfalls - shortfall))
+        squares += self._sums[0] / np.float32(sum(counts))
+        products += self._sums[1] / np.float32(sum(counts))
+        if self.of_drift:
+            of_drift, products, shortfall = products, np.empty(weights.shape, np.float32), shortfall @ weights.mT
+            in_threads(
+                lambda rows: np.matmul(weights[:, :, rows], of_drift, out=products[:, :, rows]),
+                blocks(weights.shape[2], 1, 256),
+            )
+        shortfall = (shortfall - skip).sum(1, keepdims=True) + skip  # the skip counts once
+        return squares, products, mean, shortfall[:, 0, 0]
+
+    def _sum(self, positions: Positions) -> tuple[int, _Means, list[Array]]:
+        inputs, shortfall = positions.inputs, positions.drift if self.of_drift else positions.shortfall(self._weights)
+        emphasis = _quieting(inputs[0, 0])[None] if self._quiets else np.ones((1, inputs.shape[2]), np.float32)
+        count = float(np.square(emphasis).sum())
+        shares = np.square(emphasis) / np.float32(count)
+        mean = shares @ inputs
+        inputs -= mean
+        if self._quiets:
+            inputs *= emphasis.T
+            shortfall *= np.minimum(emphasis, _quieting(shortfall[0, 0])).T
+        skip = np.zeros((1, 1), np.float32) if positions.skip_drift is None else shares @ positions.skip_drift
+        means = _Means(count, mean, shares / emphasis @ shortfall, skip)
+        return inputs.shape[2], means, [inputs.mT @ inputs, shortfall.mT @ inputs]
 
 
 def _quieting(rows: Array) -> Array:

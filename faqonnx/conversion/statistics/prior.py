@@ -39,7 +39,7 @@ class Prior:
             for values in runner.seen_by(layer):
                 total = math.prod(values.shape[:-1])
                 chosen = random.choice(total, min(-(-_MAX_ROWS // len(batches)), total), replace=False)
-                rows.append(values.take(np.unravel_index(np.sort(chosen), values.shape[:-1])))
+                rows.append(values.at(np.unravel_index(np.sort(chosen), values.shape[:-1])).real())
             if sum(map(len, rows)):
                 moments[layer.name] = Moments.measure(np.concatenate(rows))
         return cls(network, moments, synthetic)

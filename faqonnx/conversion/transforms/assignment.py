@@ -19,11 +19,11 @@ _MAX_PASSES = 3
 
 
 def choose_order(
-    channels: Channels, importances: dict[str, Importance], cells: dict[Layer, Cells], effort: int
+    channels: Channels, importances: dict[str, Importance], cells: dict[Layer, Cells], least_passes: int
 ) -> Renumbering:
     """Return the order of channels that leaves the least rounding error, weighed by `importances`.
 
-    `effort` multiplies the number of passes. A layer whose cells give no costs (see `Cells.why_no_costs`) moves with
+    A layer whose cells give no costs (see `Cells.why_no_costs`) moves with
     its channels, but has no say in their order.
     """
     renumbering, random = Renumbering.identity(channels), np.random.default_rng(0)
@@ -38,7 +38,7 @@ def choose_order(
                 for place in np.unique(group_of[numbers]) if numbers is not None else []:
                     sites[place].append((costs, on_inputs))
     size = sum(layer.weight.size for layer in cells)
-    for _ in range(effort * min(max(_WEIGHTS_PER_PASS // max(size, 1), 1), _MAX_PASSES)):
+    for _ in range(min(max(_WEIGHTS_PER_PASS // max(size, 1), least_passes), _MAX_PASSES)):
         # Groups that run through the same layers, such as the blocks of a hidden layer, are worked on together.
         for met, alike in groupby(range(len(channels.groups)), sites.__getitem__):
             groups = [random.permutation(channels.groups[place]) for place in alike]

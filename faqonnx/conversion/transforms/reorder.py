@@ -57,8 +57,8 @@ def _best_order(draft: Draft) -> Renumbering:
         _studied[prior] = channels.holding(_kept_constants(network, channels, draft.original.options.kept)), importances
     cells = {layer: draft.cells[layer.name] for layer in network.layers if layer.name in draft.cells}
     has_blocks = any(layer.storage.quant_params.block for layer in cells)  # their small groups settle in one pass
-    effort = 3 if draft.method == "calibrated" and not has_blocks else 1
-    return choose_order(*_studied[prior], cells, effort=effort)
+    least_passes = 2 if draft.method == "calibrated" and not has_blocks else 1
+    return choose_order(*_studied[prior], cells, least_passes)
 
 
 def _kept_constants(network: Network, channels: Channels, keep: list[str]) -> set[str]:

@@ -41,9 +41,10 @@ class Windows:
         self.output_shape: tuple[int, ...] = (*shape[: len(shape) - 1 - rank], *outputs.tolist())
 
     def sample(self, count: int, random: np.random.Generator) -> tuple[Array, ...]:
-        """Draw the coordinates of up to `count` different output positions."""
+        """Draw the coordinates of up to `count` output positions, one from each of so many equal stretches."""
         total = math.prod(self.output_shape)
-        return np.unravel_index(np.sort(random.choice(total, min(count, total), replace=False)), self.output_shape)
+        ends = np.linspace(0, total, min(count, total) + 1).round().astype(int)
+        return np.unravel_index(random.integers(ends[:-1], ends[1:]), self.output_shape)
 
     def inputs(self, positions: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
         """Return the input coordinates [positions, taps] for each axis but the channels', and which are no padding."""

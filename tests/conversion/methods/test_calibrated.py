@@ -111,7 +111,7 @@ def test_a_dead_filter_with_a_huge_integer_bias_stays_in_range():
 def test_a_calibration_that_does_worse_gives_way_to_the_data_free_result(monkeypatch):
     fit = Calibrated.choose
     monkeypatch.setattr(Calibrated, "choose", lambda *given: (choice := fit(*given))._replace(codes=choice.codes * 0))
-    result = convert(cnn(), CHIP, data=FITTING)
+    result = convert(cnn(), CHIP, data=FITTING[:40])
     assert result.provenance.method == "balanced"
     assert result.model.proto.graph == convert(cnn(), CHIP).model.proto.graph
 

@@ -36,12 +36,12 @@ def test_the_quick_inverse_is_the_dense_one(channels, kernel, groups):
         matrix = dense(hessian, group)
         expected = np.linalg.solve(matrix + 0.3 * np.eye(len(matrix)), 0.3 * errors[group].T).T
         assert np.allclose(0.3 * hessian.inverse(0.3).times(errors)[group], expected, atol=2e-2)
-        assert np.allclose(hessian.loss(errors)[group], (errors[group] @ matrix * errors[group]).sum(1), rtol=1e-3)
+        assert np.allclose(hessian.times(errors)[group], errors[group] @ matrix, rtol=1e-3, atol=1e-2)
 
 
 def test_the_solver_closes_most_of_the_gap_between_rounding_and_the_optimum():
     targets, cells, hessian = problem(40, 1, (2, 2), bits=4)
-    codes, _ = Solver(cells, hessian, np.geomspace(0.2, 4, 8)).solve(targets, ONE, 0 * ONE)
+    codes, _ = Solver(cells, hessian, np.geomspace(0.2, 4, 8), targets, ONE, 0 * ONE).solve()
     every = np.array(list(product(range(-8, 8), repeat=4)), np.int8)
 
     def loss(codes, target):
@@ -65,7 +65,7 @@ def test_errors_cancel_across_blocks_whose_scales_differ_in_sign():
     weight = Weight("layer", "w", "matmul", NumberFormat.full(4, True), 64, 128, (), 1)
     hessian = Moments.measure(random.normal(5, 1, (500, 128)).astype(np.float32)).hessian(weight)
     scales = random.choice([-1, 1], (64, 4)).repeat(32, 1).astype(np.float32)
-    codes, _ = Solver(cells, hessian, np.geomspace(0.2, 4, 8)).solve(targets, scales, 0 * ONE)
+    codes, _ = Solver(cells, hessian, np.geomspace(0.2, 4, 8), targets, scales, 0 * ONE).solve()
     ours, rounded = (
         ((each - targets) * scales).sum(1).std() for each in (codes, cells.nearest(targets.astype(np.int8)))
     )
