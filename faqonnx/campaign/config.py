@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
@@ -126,6 +126,7 @@ class Config(_Closed):
     seed: Annotated[int, Field(ge=0)] = 0
     batch_size: Annotated[int, Field(ge=1)] | None = None
     tolerance: Annotated[float, Field(ge=0, le=0.01)] = 5e-5
+    provider: Annotated[str, AfterValidator(lambda name: name.lower().removesuffix("executionprovider"))] = "cpu"
     faultmap: str | None = None
     mapping: str | None = None
     protect: str | list[str] | None = None

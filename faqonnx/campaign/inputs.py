@@ -47,7 +47,7 @@ class CampaignInputs:
         if config.faultmap is None and (config.mapping or config.protect):
             raise InputError("The keys mapping and protect describe a faulty chip, but none is given. Add faultmap.")
         chip = recorded_chip(model, config.faultmap, config.mapping, config.protect)[0] if config.faultmap else None
-        self.worker = Worker(model=model, chip=chip, tolerance=config.tolerance)
+        self.worker = Worker(model=model, chip=chip, tolerance=config.tolerance, provider=config.provider)
         self.dataset = Dataset.open(config.data, DataOptions.among(keys))
         self.worker.engine.detect_batching(next(self.batches()))
         self.example, self._real = next(self.batches()), RealValues(model)

@@ -44,6 +44,7 @@ class Worker:
     model: Model
     chip: Chip | None
     tolerance: float
+    provider: str
     one_by_one: bool = False
     task: Task | None = None  # chosen once the engine has run an example
     _judge: Judge | None = None
@@ -51,7 +52,9 @@ class Worker:
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.model, self.chip, tolerance=self.tolerance, one_by_one=self.one_by_one)
+        return Engine(
+            self.model, self.chip, tolerance=self.tolerance, one_by_one=self.one_by_one, provider=self.provider
+        )
 
     def work(self, job: Job) -> JobResult:
         ids = sorted(job.faults, key=lambda number: self.engine.place(job.faults[number]))
@@ -73,4 +76,11 @@ class Worker:
         return self._golden[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Worker, (self.model, self.chip, self.tolerance, self.engine.signature.one_by_one, self.task)
+        return Worker, (
+            self.model,
+            self.chip,
+            self.tolerance,
+            self.provider,
+            self.engine.signature.one_by_one,
+            self.task,
+        )

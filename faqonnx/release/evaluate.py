@@ -138,12 +138,10 @@ def evaluate(
     runner: Runner | None
     if feature_faults is None:
         runner = None if chip else Session.exact(network.model, provider=provider)
-    elif provider != CPU:
-        raise InputError("--feature-faults runs on the CPU. Leave out --provider.")
     else:
         from faqonnx.campaign.injectors.single_fault import FaultyRun  # pydantic is slow to import
 
-        runner = FaultyRun(network.model, chip, feature_faults, seed, dataset)
+        runner = FaultyRun(network.model, chip, feature_faults, seed, dataset, provider)
         flips = runner.faults[0].flips
         values = sum(each.count for each in flips)
         hit = f"Bit {runner.faults[0].bit} is flipped in {values:,} values of {len(flips)} feature maps."

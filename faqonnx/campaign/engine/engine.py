@@ -1,7 +1,7 @@
 """Running faults without running the whole model for each.
 
 A run starts from the fault-free activations at the fault. A sample leaves it at the first cut where its activations
-are the fault-free ones again. A fault in a float weight changes one output channel, which is mended in place.
+are the fault-free ones again. A fault in a weight changes one output channel, which is mended in place.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +16,14 @@ from faqonnx.base.weight import Array
 from faqonnx.campaign.engine.stages import Stage, Stages
 from faqonnx.campaign.engine.tolerance import differing, has_rows, tolerance_for
 from faqonnx.campaign.injectors.faults import Fault
-from faqonnx.campaign.injectors.patch import can_patch, channel_patch
+from faqonnx.campaign.injectors.patch import Channel, CodePatch, FloatPatch, Patch
 from faqonnx.campaign.injectors.sites import Site, find_sites
 from faqonnx.chip.chip import Chip
 from faqonnx.data.dataset import Batch
 from faqonnx.data.signature import Signature
 from faqonnx.graph.flow import downstream
 from faqonnx.graph.model import Model
+from faqonnx.runtime.session import CPU, find_provider
 
 Values = dict[str, Array]
 _Place = tuple[tuple[str, ...], str]  # the tensors that a fault changes, and the layer if it is one that can be patched
@@ -36,6 +37,11 @@ class Golden:
     values: Values
     tolerances: dict[str, Array]  # for each of those tensors and each sample, the difference that counts as none
     separable: bool  # every such tensor has a row for each sample, so a run may take some of them
+
+    @property
+    def count(self) -> int:
+        """The batch's rows, with its padding."""
+        return self.batch.samples + self.batch.padding
 
 
 @dataclass(frozen=True)
@@ -59,17 +65,30 @@ class _Route:
 class Engine:
     """Runs one model under faults. It keeps the stages of the model, and the route from each place that was hit."""
 
-    def __init__(self, model: Model, chip: Chip | None = None, tolerance: float = 0, one_by_one: bool = False) -> None:
-        """`tolerance` applies to float32 models alone, as a share of each tensor's RMS."""
+    def __init__(
+        self,
+        model: Model,
+        chip: Chip | None = None,
+        tolerance: float = 0,
+        one_by_one: bool = False,
+        provider: str = CPU,
+    ) -> None:
+        """`tolerance` applies to float32 models alone, as a share of each tensor's RMS.
+
+        Another `provider` than the CPU may round by the size of the batch, or more coarsely than float32. So there
+        nothing is patched, a batch stays whole, and each route is judged by its own fault-free run.
+        """
+        self._on_cpu = find_provider(provider) == CPU
         self.signature = Signature.of(model)
         self.signature = replace(self.signature, one_by_one=one_by_one or self.signature.one_by_one)
         self.scope, self.sites = find_sites(model, chip)
         self._by_name = {site.name: site for site in self.sites}
-        self._stages = Stages(self.scope, (site.node for site in self.sites))
+        self._stages = Stages(self.scope, (site.node for site in self.sites), provider)
         self._tolerance = 0 if any(site.layer for site in self.sites) else tolerance
         # If set, it tells for each sample whether two runs give different answers, which no tolerance may excuse.
         self.answers_changed: Callable[[list[Array], list[Array]], Array | None] | None = None
         self._routes: dict[_Place, _Route] = {}
+        self._patches: dict[str, Patch | None] = {}  # by layer
 
     @property
     def outputs(self) -> list[str]:
@@ -115,7 +134,10 @@ class Engine:
         for stage in self._whole:
             values |= self._stages.run(stage, values)
         separable = (
-            count > 1 and not self.signature.fixed_batch and all(has_rows(array, count) for array in values.values())
+            self._on_cpu
+            and count > 1
+            and not self.signature.fixed_batch
+            and all(has_rows(array, count) for array in values.values())
         )
         tolerances = {
             name: tolerance_for(array, count, self._tolerance, robust=True)
@@ -147,17 +169,30 @@ class Engine:
 
     def run(self, faults: Sequence[Fault], golden: Golden) -> Iterator[tuple[Golden, Effect]]:
         """Yield each fault's effect, with the fault-free run to judge it by. Faults in one place should come together."""
-        place, start, own = None, golden.values, golden
+        place, prepared = None, dict[_Place, tuple[_Route, Values, Golden]]()
+
+        def entering(place: _Place) -> tuple[_Route, Values, Golden]:
+            if place not in prepared:
+                route = self._routes.get(place) or self._routes.setdefault(place, self._route(place))
+                prepared[place] = route, *self._prepare(route, golden)
+            return prepared[place]
+
         for fault in faults:
             if fault.before is not None and fault.before == fault.after:
                 yield golden, _NO_EFFECT
                 continue
             if (wanted := self.place(fault)) != place:
                 place = wanted
-                route = self._routes.get(place) or self._routes.setdefault(place, self._route(place))
-                start, own = self._prepare(route, golden)
+                prepared.clear()
             with np.errstate(all="ignore"):
-                effect = self._apply(fault, place, start, own)
+                route, start, own = entering(place)
+                if fault.kind != "weight":
+                    effect = self._with_flips(fault, route, start, own)
+                elif place[1] and (channel := self._channel(fault, start)):
+                    effect = self._with_channel(channel, route, start, own)
+                else:
+                    route, start, own = entering(self._place_of_weights(fault))
+                    effect = self._with_weight(fault, route, start, own)
             yield own, effect
 
     @cached_property
@@ -169,10 +204,13 @@ class Engine:
         if fault.kind != "weight":
             return tuple(flips.tensor for flips in fault.flips), ""
         site = self._by_name[fault.layer or ""]
-        # A patch adds a difference, which is the same as computing afresh only for values of ordinary size.
-        if self._tolerance and can_patch(site) and abs(float(fault.value_after or 0)) < 1e30:
-            return (site.node.output[0],), site.name
-        return (site.fed,), ""
+        if self._on_cpu and site.name not in self._patches:
+            self._patches[site.name] = FloatPatch.of(site) if self._tolerance else CodePatch.of(site)
+        patch = self._patches.get(site.name)
+        return ((patch.target,), site.name) if patch else self._place_of_weights(fault)
+
+    def _place_of_weights(self, fault: Fault) -> _Place:
+        return (self._by_name[fault.layer or ""].fed,), ""
 
     def _route(self, place: _Place) -> _Route:
         (targets, patched), stages = place, self._stages
@@ -183,7 +221,7 @@ class Engine:
             if name not in downstream(self.scope, [other for other in targets if other != name])
         ]
         held = stages.beside(reached, sources) + [name for name in sources if name not in self.scope.tensors]
-        held += [self._by_name[patched].node.input[0]] if patched else []
+        held += [patch.source] if patched and (patch := self._patches[patched]) else []
         known = {*self.scope.inputs, *(name for stage in self._whole for name in stage.outputs)}
         last = downstream(self.scope, targets[-1:])
         stops = [name for name in targets if name not in sources] + [
@@ -207,57 +245,57 @@ class Engine:
             name: start[name].copy() for name in route.sources if name in golden.values
         }  # a patch changes it in place
         values, own = dict(start), dict(golden.values)
-        for stage in [] if self._tolerance else route.chain:  # a tolerance covers the rounding
+        for stage in [] if self._tolerance and self._on_cpu else route.chain:  # a tolerance covers the rounding
             values |= (made := self._stages.run(stage, values))
             own |= {name: array for name, array in made.items() if name in own}
-            if (cut := self._cut_of(stage)) and not differing(
-                values[cut], golden.values[cut], golden.tolerances[cut]
-            ).any():
+            cut = self._cut_of(stage)
+            if cut and not differing(values[cut], golden.values[cut], np.zeros_like(golden.tolerances[cut])).any():
                 break
-        count = golden.batch.samples + golden.batch.padding
+        count = golden.count
         rows = all(has_rows(start[name], count) and start[name].ndim > 1 for name in route.start.outputs)  # no shapes
         return start, Golden(golden.batch, own, golden.tolerances, golden.separable and rows)
 
-    def _apply(self, fault: Fault, place: _Place, start: Values, golden: Golden) -> Effect:
-        route, count = self._routes[place], golden.batch.samples + golden.batch.padding
-        if fault.kind != "weight":
-            masks = {flips.tensor: flips.mask() for flips in fault.flips}
+    def _with_flips(self, fault: Fault, route: _Route, start: Values, golden: Golden) -> Effect:
+        masks = {flips.tensor: flips.mask() for flips in fault.flips}
 
-            def flipped(name: str, array: Array, fresh: bool) -> Array:
-                mask, bits = masks[name], array.view(f"u{array.itemsize}")
-                if mask.shape not in (array.shape[1:], array.shape) and mask.size != 1:
-                    raise InputError(
-                        f"The samples give {name} different shapes, and a fault has fixed positions. Give samples of one shape."
-                    )
-                return np.asarray(
-                    np.bitwise_xor(bits, mask.astype(bits.dtype) << fault.bit, out=bits if fresh else None)
-                ).view(array.dtype)
+        def flipped(name: str, array: Array, fresh: bool) -> Array:
+            mask, bits = masks[name], array.view(f"u{array.itemsize}")
+            if mask.shape not in (array.shape[1:], array.shape) and mask.size != 1:
+                raise InputError(
+                    f"The samples give {name} different shapes, and a fault has fixed positions. Give samples of one shape."
+                )
+            flips = mask.astype(bits.dtype) << fault.bit
+            return np.asarray(np.bitwise_xor(bits, flips, out=bits if fresh else None)).view(array.dtype)
 
-            changed = {name: flipped(name, start[name], False) for name in route.sources}
-            later = {name: flipped for name in masks if name not in changed}
-            return self._follow(route, start, changed, golden, np.arange(count), later)
+        changed = {name: flipped(name, start[name], False) for name in route.sources}
+        later = {name: flipped for name in masks if name not in changed}
+        return self._follow(route, start, changed, golden, np.arange(golden.count), later)
+
+    def _with_weight(self, fault: Fault, route: _Route, start: Values, golden: Golden) -> Effect:
         site = self._by_name[fault.layer or ""]
-        number = site.number(fault.index or 0)
-        if not place[1]:
-            return self._follow(
-                route, start, {site.fed: site.with_weight(number, fault.after or 0)}, golden, np.arange(count), {}
-            )
+        weights = site.with_weight(site.number(fault.index or 0), fault.after or 0)
+        return self._follow(route, start, {site.fed: weights}, golden, np.arange(golden.count), {})
+
+    def _channel(self, fault: Fault, start: Values) -> Channel | None:
+        patch = self._patches[fault.layer or ""]
+        assert patch
+        before, after = patch.site.values(np.array([fault.before, fault.after]))
+        return patch.channel(
+            start[patch.source], start[patch.target], patch.site.number(fault.index or 0), before, after
+        )
+
+    def _with_channel(self, channel: Channel, route: _Route, start: Values, golden: Golden) -> Effect:
         output = start[route.sources[0]]
-        channel, change = channel_patch(
-            site, start[site.node.input[0]], output.shape, number, site.values(np.array([fault.after]))[0]
-        )
-        old = output[channel].copy()
+        old = output[channel.index].copy()
         # One channel's change is measured against that channel, so that a quiet one is not overlooked.
-        rows = np.flatnonzero(
-            np.broadcast_to(differing(change, np.float32(0), tolerance_for(old, count, self._tolerance)), count)
-        )
-        if not len(rows):
+        differs = differing(channel.values, old, tolerance_for(old, golden.count, self._tolerance))
+        if not differs.any():
             return _NO_EFFECT
-        output[channel] += change
+        output[channel.index] = channel.values
         try:
-            return self._follow(route, start, {}, golden, rows, {})
+            return self._follow(route, start, {}, golden, np.flatnonzero(np.broadcast_to(differs, golden.count)), {})
         finally:
-            output[channel] = old
+            output[channel.index] = old
 
     def _follow(
         self,
@@ -269,7 +307,7 @@ class Engine:
         later: dict[str, Callable[..., Array]],
     ) -> Effect:
         """Run the changed tensors to the outputs, and drop each sample at the first cut where it is masked."""
-        count = golden.batch.samples + golden.batch.padding
+        count = golden.count
         alive = np.isin(np.arange(count), rows)  # a sample that has left may still run along, but no longer counts
         rows, values = _rows_to_run(rows, count, golden), dict(changed)
         for stage in route.chain:

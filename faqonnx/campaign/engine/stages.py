@@ -26,8 +26,8 @@ class Stage:
 class Stages:
     """Plans the stages of one model, and keeps the sessions of those that ran most recently."""
 
-    def __init__(self, scope: Scope, layers: Iterable[NodeProto]) -> None:
-        self.scope = scope
+    def __init__(self, scope: Scope, layers: Iterable[NodeProto], provider: str) -> None:
+        self.scope, self._provider = scope, provider
         self.outputs = [output.name for output in scope.graph.output]
         ids = {id(node) for node in layers}
         before_layers = (
@@ -40,7 +40,7 @@ class Stages:
     def run(self, stage: Stage, values: Mapping[str, Array]) -> dict[str, Array]:
         inputs = {name: values[name] for name in stage.inputs}
         if stage not in self._sessions:
-            self._sessions[stage] = Session(extract(self.scope, inputs, stage.outputs))
+            self._sessions[stage] = Session(extract(self.scope, inputs, stage.outputs), provider=self._provider)
             if len(self._sessions) > 2 * len(self.cuts) + _SPARE_SESSIONS + self._longest:
                 self._sessions.popitem(last=False)
         self._sessions.move_to_end(stage)

@@ -18,9 +18,9 @@ class FaultyRun:
     """Runs like a session, with the one fault that `--feature-faults` describes in force for every sample."""
 
     def __init__(
-        self, model: Model, chip: Chip | None, faults: str | dict[str, Any], seed: int, dataset: Dataset
+        self, model: Model, chip: Chip | None, faults: str | dict[str, Any], seed: int, dataset: Dataset, provider: str
     ) -> None:
-        group, self._engine = faults_from(faults, "--feature-faults: "), Engine(model, chip)
+        group, self._engine = faults_from(faults, "--feature-faults: "), Engine(model, chip, provider=provider)
         if getattr(group, "precision", None):
             raise InputError("--feature-faults: a precision takes many faults, and evaluate runs one. Run a campaign.")
         self._engine.detect_batching(next(dataset.batches(self._engine.signature)))

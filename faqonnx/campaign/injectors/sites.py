@@ -59,7 +59,7 @@ class Site:
     def memory(self, indices: Array) -> Array:
         """Return the bits that stand for these weights in memory."""
         if self.layer:
-            return self._format.encode(self._codes.ravel()[indices] - self._offset).astype(np.int64)
+            return self._format.encode(self.codes.ravel()[indices] - self._offset).astype(np.int64)
         return self.stored.ravel()[indices].view(f"u{self.stored.itemsize}").astype(np.int64)
 
     def values(self, memory: Array) -> Array:
@@ -94,7 +94,7 @@ class Site:
     def with_weight(self, number: int, memory: int) -> Array:
         """Return the tensor to feed to the model, with one weight's bits replaced by `memory`."""
         value = self.values(np.array([memory]))[0]
-        weights = (self._codes if self.layer else self.stored).copy()
+        weights = (self.codes if self.layer else self.stored).copy()
         weights.flat[number] = int(value) + self._offset if self.layer else value
         return (
             np.ascontiguousarray(restore(self.layer.steps, self.stored, weights), self.stored.dtype)
@@ -131,7 +131,8 @@ class Site:
         return axis if len(shape) > 1 and not on_left and shape[axis] in filters else None
 
     @cached_property
-    def _codes(self) -> Array:
+    def codes(self) -> Array:
+        """A quantized layer's codes [filters, inputs] in the private copy."""
         assert self.layer
         return np.ascontiguousarray(self.layer.codes(), np.int32)
 
