@@ -17,7 +17,10 @@ from builders import Graph, cnn, float_cnn, pictures, run
 from onnx import helper, numpy_helper
 
 from faqonnx import Campaign, FaultMap, InputError, evaluate, quantize, replay_fault, run_campaign
+from faqonnx.campaign.engine import stages
 from faqonnx.campaign.injectors.faults import tile_mask
+from faqonnx.campaign.injectors.patch import CodePatch
+from faqonnx.campaign.injectors.sites import Site
 from faqonnx.campaign.sampling import sample_size
 
 INPUTS = pictures(12, seed=3)
@@ -48,6 +51,7 @@ MODELS = {
     "float": float_cnn,
     "float16": half_cnn,
     "qdq": lambda: cnn("qdq", False, False),
+    "qdq, per channel": lambda: cnn("qdq", False, True),
     "qoperator": lambda: cnn("qoperator", False, False),
     "dynamic": lambda: cnn("dynamic", False, False),
 }
@@ -139,6 +143,38 @@ def test_weight_faults_give_what_a_plain_rerun_gives(config, form):
         degradations.append(abs((classes == labels).sum() / (expected.argmax(1) == labels).sum() - 1))
     assert result.total.mrad == pytest.approx(100 * np.mean(degradations))
     assert min(result.total.masked, result.total.sdc_safe) > 0
+
+
+@pytest.mark.parametrize("form", ["qdq, per channel", "qoperator"])
+def test_a_quantized_layer_is_patched_unless_the_patch_fails_on_the_fault_free_channel(config, monkeypatch, form):
+    keys, fed, with_weight = config(MODELS[form](), WEIGHTS), [], Site.with_weight
+    monkeypatch.setattr(Site, "with_weight", lambda *given: fed.append(1) or with_weight(*given))
+    run_campaign(keys, "patched", workers=1)
+    assert not fed
+    requantized = CodePatch._requantized
+    monkeypatch.setattr(CodePatch, "_requantized", lambda *given: requantized(*given) ^ 1)
+    run_campaign(keys, "run", workers=1)
+    assert len(fed) == WEIGHTS["count"]
+    assert query("patched", "SELECT * FROM results") == query("run", "SELECT * FROM results")
+
+
+@pytest.mark.parametrize("form", ["float", "qdq"])
+def test_another_provider_runs_every_stage_and_is_never_mixed_with_the_cpu(config, monkeypatch, form):
+    if (other := "AzureExecutionProvider") not in onnxruntime.get_available_providers():
+        pytest.skip(f"needs {other}, which leaves every node to the CPU")
+    keys, asked, make = config(MODELS[form](), WEIGHTS, SINGLES), set(), stages.Session
+    on_cpu = run_campaign(keys, "cpu", workers=1).total
+    monkeypatch.setattr(
+        stages, "Session", lambda *given, provider: asked.add(provider) or make(*given, provider=provider)
+    )
+    elsewhere = run_campaign(keys | {"provider": other}, "other", workers=1).total
+    assert asked == {"azure"}
+    assert (elsewhere.sdc_critical, elsewhere.masked) == (on_cpu.sdc_critical, pytest.approx(on_cpu.masked, rel=0.02))
+    assert replay_fault("other", 7).as_recorded
+    with pytest.raises(InputError, match="another config"):
+        run_campaign(keys, "other")
+    with pytest.raises(InputError, match="provider abacus is missing"):
+        run_campaign(keys | {"provider": "Abacus"}, "missing")
 
 
 @pytest.mark.parametrize("form", ["qdq", "qoperator", "dynamic"])
