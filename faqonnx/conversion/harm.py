@@ -63,7 +63,7 @@ def spend(budget: Budget | None, original: Original, chip: Chip, progress: Progr
 
     weights = original.network.weights
     placed, room = chip.place(weights), budget.of(original.source_bytes)
-    left = room - sum(weight.bytes for weight in weights if weight.name not in placed)
+    left = room - chip.protected_bytes(weights)
     if left < 0:
         raise InputError(f"The protected layers take {room - left:,} bytes, more than --protect-budget's {room:,}.")
     sizes = {weight.name: weight.bytes for weight in weights if weight.name in placed and weight.bytes <= left}

@@ -81,8 +81,7 @@ def convert(
     notes = chip.mapping.notes + chip.notes(original.network.weights)
     chip = spend(budget, original, chip, progress)
     if budget:
-        weights, placed = original.network.weights, chip.place(original.network.weights)
-        spent = sum(weight.bytes for weight in weights if weight.name not in placed)
+        spent = chip.protected_bytes(original.network.weights)
         notes.append(
             f"The protected layers were chosen by their harm, and take {spent:,} of {budget.of(original.source_bytes):,} bytes."
         )

@@ -26,6 +26,7 @@ class LayerConversion:
     """What was done to one layer.
 
     Errors are the RMS distance of the codes that the chip reads from the original ones, over the RMS of those.
+    Under a new scale, a code counts as what it is worth in the old one.
     """
 
     name: str
@@ -56,7 +57,12 @@ class Damage:
     def report(self, layer: Layer, before: Array, choice: Choice, note: str) -> LayerConversion:
         """Describe the conversion that took the layer from these codes to the chosen ones. They are not yet written."""
         after, old = choice.codes, choice.blocks and Blocks.of(layer)
-        error = _block_distance(before, old, after, choice.blocks) if old and choice.blocks else distance(before, after)
+        if old and choice.blocks:
+            error = _block_distance(before, old, after, choice.blocks)
+        elif choice.gains is not None:
+            error = _scaled_distance(before, after, layer.zero_points(), choice.gains)
+        else:
+            error = distance(before, after)
         return LayerConversion(
             name=layer.name,
             method=choice.method,
@@ -175,6 +181,13 @@ def distance(codes: Array, others: Array) -> float:
         difference -= others[block]
         total += float(np.vecdot(difference, difference).sum(dtype=np.float64))
     return math.sqrt(total)
+
+
+def _scaled_distance(before: Array, after: Array, zero_points: Array, gains: Array) -> float:
+    """The distance between a layer's real weights before and after its scales took these gains, in steps of the old ones."""
+    zeros, parts = np.broadcast_to(zero_points, before.shape), blocks(len(before), before.shape[1], 1 << 18)
+    scaled = ((after[rows] - zeros[rows]) * gains[rows, None] + zeros[rows] for rows in parts)
+    return math.sqrt(sum(distance(before[rows], codes) ** 2 for rows, codes in zip(parts, scaled, strict=True)))
 
 
 def _block_distance(before: Array, old: Blocks, after: Array, new: Blocks) -> float:

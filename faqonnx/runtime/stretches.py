@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from faqonnx.base.weight import Array
 from faqonnx.graph.model import Model
 from faqonnx.graph.weights.layer import Layer
-from faqonnx.graph.weights.network import find_network
+from faqonnx.graph.weights.network import Network, find_network
 from faqonnx.runtime.exact import Change
 from faqonnx.runtime.layer_runner import LayerRunner, activation_tensors
 from faqonnx.runtime.outputs import LEFT_OUT
 from faqonnx.runtime.session import Session
 
 STRETCH_WEIGHTS = 1 << 25  # the weights that one session holds, unless a single layer has more
+STRETCH_LAYERS = 1024  # onnxruntime starts a session in a time that grows with the square of its nodes
 
 
 def run_model(
@@ -19,11 +20,12 @@ def run_model(
 ) -> list[list[Array]]:
     """Return the model's outputs for each batch, as `Session.exact(model, change)` gives them.
 
-    A large model with external data runs one stretch of layers at a time. Without `caches`, those of a decoder are
+    A large model with external data, or one with thousands of layers, runs one stretch of layers at a time. Without `caches`, those of a decoder are
     `LEFT_OUT`.
     """
-    network = find_network(model) if model.has_external_data else None
-    if network is None or sum(weight.size for weight in network.weights) <= 2 * STRETCH_WEIGHTS:
+    may_be_deep = len(model.proto.graph.node) > 2 * STRETCH_LAYERS
+    network = find_network(model) if model.has_external_data or may_be_deep else None
+    if network is None or not _needs_stretches(network):
         session = Session.exact(model, change)
         return [session.run(batch) if caches else session.run_without_caches(batch) for batch in batches]
 
@@ -32,15 +34,21 @@ def run_model(
     runner = LayerRunner(
         network.scope, batches, (lambda layer: change(whole[_identity(layer)])) if change else None, caches=caches
     )
-    held = 0
+    held = layers = 0
     for layer in network.layers:
-        if held and held + layer.weight.size > STRETCH_WEIGHTS and (names := activation_tensors(layer)):
+        is_full = held + layer.weight.size > STRETCH_WEIGHTS or layers >= STRETCH_LAYERS
+        if held and is_full and (names := activation_tensors(layer)):
             runner.values(names)
-            held = 0
-        held += layer.weight.size
+            held = layers = 0
+        held, layers = held + layer.weight.size, layers + 1
     outputs = [output.name for output in network.scope.graph.output]
     wanted = [name for name in outputs if name not in runner.left_out]
     return [[values.get(name, LEFT_OUT) for name in outputs] for values in runner.values(wanted)]
+
+
+def _needs_stretches(network: Network) -> bool:
+    is_large = network.model.has_external_data and sum(weight.size for weight in network.weights) > 2 * STRETCH_WEIGHTS
+    return is_large or len(network.layers) > 2 * STRETCH_LAYERS
 
 
 def _identity(layer: Layer) -> tuple[str, ...]:

@@ -187,9 +187,8 @@ class _FaultReader:
             return (1 - values["value"]) << values["bit"], values["value"] << values["bit"]
         expected = values["expected"] if "expected" in values else self._pattern(chunk, widths, kind)
         read = values["read"] if "read" in values else expected ^ values["mask"]
-        if self.settings.cell_bits:  # a cell that reads wrongly is stuck at the level that it reads
-            failed = largest["level"].astype(kind) * ((expected ^ read) & largest["level"].astype(kind) > 0)
-            return failed & ~read, failed & read
+        if self.settings.cell_bits:
+            return stuck_levels(read, (expected ^ read) & largest["level"].astype(kind), self.settings.cell_bits)
         return expected & ~read, ~expected & read
 
     def _pattern(self, chunk: Chunk, widths: Array, kind: type) -> Array:
@@ -199,3 +198,9 @@ class _FaultReader:
                 chunk.lines[other[0]], f"the word has {bits} bits. Give --word-bits {bits}, and a --pattern as wide"
             )
         return np.full(len(widths), self.settings.pattern, kind)
+
+
+def stuck_levels(read: Array, wrong: Array, cell_bits: int) -> tuple[Array, Array]:
+    """Return the masks of a crossbar's cells. One that has `wrong` bits is stuck at the level that was read."""
+    failed = (wrong > 0).astype(read.dtype) * ((1 << cell_bits) - 1)
+    return failed & ~read, failed & read

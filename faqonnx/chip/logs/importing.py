@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
@@ -15,7 +13,7 @@ from faqonnx.chip.faultmap import check_buffer
 from faqonnx.chip.logs.conditions import MOST_VOLTAGES, in_volts
 from faqonnx.chip.logs.console import ConsoleLog
 from faqonnx.chip.logs.dump import pattern_too_wide, read_dump
-from faqonnx.chip.logs.faults import read_masks
+from faqonnx.chip.logs.faults import read_masks, stuck_levels
 from faqonnx.chip.logs.hextext import looks_like_hex_text
 from faqonnx.chip.logs.records import AddressUnit, ByteOrder, ImportedFaultMap, ImportSettings, Log, Reading
 from faqonnx.chip.logs.table import TableLog, no_columns
@@ -76,12 +74,8 @@ def import_faultmap(
     if found and volts and not any(_stated_voltages(found, enough=any)):
         found = _find_log(replace(settings, voltage=None))
     stuck0, stuck1 = (read_masks(found, reading) if found else read_dump(settings, reading)).reshape(2, rows, columns)
-    if cell_bits and not found:  # a cell that reads wrongly is stuck at the level that it reads
-        level, failed = (
-            (pattern or 0) % 256 & ~stuck0 | stuck1,
-            np.uint8((1 << cell_bits) - 1) * ((stuck0 | stuck1) > 0),
-        )
-        stuck0, stuck1 = failed & ~level, failed & level
+    if cell_bits and not found:
+        stuck0, stuck1 = stuck_levels((pattern or 0) % 256 & ~stuck0 | stuck1, stuck0 | stuck1, cell_bits)
     stated = {in_volts(value) for values in reading.voltages.values() for value in values}
     if not volts and len(stated - {None}) > 1 and voltage != "all":
         reading.note(

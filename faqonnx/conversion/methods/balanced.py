@@ -56,8 +56,9 @@ class Balanced(Chooser):
             return Choice(solver.solve()[0], "balanced", note)
         search = GainSearch(solver, affine.smallest_gains(), noise or 0)
         codes, gains = search.thorough() if is_thorough else search.quick()
-        affine.write(np.zeros(1), search.keeping_responses(codes, gains) if is_thorough else gains)
-        return Choice(codes, "balanced", note)
+        gains = search.keeping_responses(codes, gains) if is_thorough else gains
+        affine.write(np.zeros(1), gains)
+        return Choice(codes, "balanced", note, gains=gains)
 
     def affine(self, layer: Layer) -> Affine:
         kept = self.draft.original.options.kept

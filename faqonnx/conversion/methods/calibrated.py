@@ -62,12 +62,12 @@ class Calibrated(Balanced):
         scales, zero_points = layer.scales(), layer.zero_points()
         solver = regression.solver(cells, scales, zero_points)
         if affine.scale is None:
-            codes, gains = solver.solve()[0], np.ones(1, np.float32)
+            codes, gains = solver.solve()[0], np.ones(len(codes), np.float32)
         else:
             search = GainSearch(solver, affine.smallest_gains(), original.noise(layer, cells) or 0)
             codes, gains = search.quick() if on_tokens else search.thorough()
         affine.write(regression.shifts((codes - zero_points) * (scales * gains[:, None])), gains)
-        return Choice(codes, self.draft.method)
+        return Choice(codes, self.draft.method, gains=gains)
 
     def _fit_on_tokens(self, layer: Layer, weights: Array, skip: TensorNames | None, centre: bool) -> Regression:
         """Fit a transformer's layer on every position. Layers that read the same input share their sums."""

@@ -17,6 +17,7 @@ class Choice(NamedTuple):
     method: str
     note: str = ""
     blocks: Blocks | None = None  # the new scales and zero points, if the layer has them in blocks
+    gains: Array | None = None  # by which the filters' scales have been multiplied
 
 
 class Chooser(ABC):

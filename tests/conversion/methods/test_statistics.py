@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from builders import Graph, cnn, error, pictures, quantized, run
 from onnx import numpy_helper
+from scipy.optimize import linear_sum_assignment
 
 from faqonnx import Model, convert, generate_faultmap
 from faqonnx.chip.chip import Chip
@@ -15,6 +16,7 @@ from faqonnx.conversion.statistics.covariance import Covariance, Positions
 from faqonnx.conversion.statistics.moments import kernel_modes
 from faqonnx.data.dataset import Dataset
 from faqonnx.evaluation.options import TaskOptions
+from faqonnx.graph.weights.network import find_network
 from faqonnx.runtime.layer_runner import LayerRunner
 
 
@@ -118,3 +120,16 @@ def test_without_data_scales_change_only_where_channels_may_move():
         )
 
     assert scales(reorder=False) == scales(keep="scales") == scales(method="nearest") != scales()
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_a_layers_error_is_that_of_its_real_weights_under_the_new_scales(has_data):
+    model, samples = wide_classifier()
+    result = convert(model, generate_faultmap(0.15, 0), data=samples[:64] if has_data else None)
+    before, after = (find_network(Model.load(each)).layers[-1] for each in (model, result.model))
+    # The last layer's filters stay in place, and each of its inputs comes from the column that it is closest to.
+    old, new = before.codes().astype(float), after.real() / before.scales()
+    costs = np.square(old[:, :, None] - new[:, None]).sum(0)
+    least = np.sqrt(costs[linear_sum_assignment(costs)].sum()) / np.linalg.norm(old)
+    assert not np.allclose(after.scales(), before.scales(), rtol=0.05)
+    assert result.layers[-1].error_after == pytest.approx(least, rel=0.05)
