@@ -20,8 +20,8 @@ def run_model(
 ) -> list[list[Array]]:
     """Return the model's outputs for each batch, as `Session.exact(model, change)` gives them.
 
-    A large model with external data, or one with thousands of layers, runs one stretch of layers at a time. Without `caches`, those of a decoder are
-    `LEFT_OUT`.
+    A large model with external data, or one with thousands of layers, runs one stretch of layers at a time.
+    Without `caches`, those of a decoder are `LEFT_OUT`.
     """
     may_be_deep = len(model.proto.graph.node) > 2 * STRETCH_LAYERS
     network = find_network(model) if model.has_external_data or may_be_deep else None

@@ -42,10 +42,11 @@ def test_with_data_the_fidelity_is_on_the_held_back_samples():
     assert result.fidelity.before.sqnr_db + 10 < result.fidelity.after.sqnr_db
 
 
-def test_a_large_model_gives_the_same_figures_when_it_runs_in_stretches(tmp_path, monkeypatch):
+@pytest.mark.parametrize("limit", [("STRETCH_WEIGHTS", 1000), ("STRETCH_LAYERS", 1)])
+def test_a_large_model_gives_the_same_figures_when_it_runs_in_stretches(tmp_path, monkeypatch, limit):
     onnx.save(onnx.load(MODEL), tmp_path / "m.onnx", save_as_external_data=True)
     whole = convert(tmp_path / "m.onnx", CHIP).fidelity
-    monkeypatch.setattr(stretches, "STRETCH_WEIGHTS", 1000)
+    monkeypatch.setattr(stretches, *limit)
     assert convert(tmp_path / "m.onnx", CHIP).fidelity == whole
 
 
