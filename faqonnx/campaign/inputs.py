@@ -106,7 +106,7 @@ class CampaignInputs:
             progress("Running without faults", scores.samples, self.config.samples or self.dataset.source.samples)
             golden = engine.golden(batch)
             outputs = self._outputs(golden)
-            scores.add(golden.batch, outputs)
+            scores.add(golden.batch if self.task.name == "classify" else replace(golden.batch, labels=None), outputs)
             batch_bytes = max(batch_bytes, sum(array.nbytes for array in golden.values.values()))
         return Settings(
             faults=faults,

@@ -13,6 +13,7 @@ import numpy as np
 from faqonnx.base.files import PathLike
 from faqonnx.base.results import Result
 from faqonnx.campaign.precision.estimates import Design
+from faqonnx.campaign.settings import Settings
 from faqonnx.campaign.store import Store
 from faqonnx.evaluation.estimates import Interval, wilson_interval, z_score
 
@@ -89,6 +90,7 @@ class Campaign(Result):
                     f"This campaign uses the first {settings.samples:,} samples, as it did when it began."
                     " Run it in a new folder to spread them over the data."
                 )
+            notes += _notes_on_method(settings)
             rows = [row for row in store.totals() if row["stratum"] is None or row["id"] < settings.judged]
             design = Design(rows, settings.strata)
             return cls(
@@ -134,6 +136,21 @@ class Campaign(Result):
     @cached_property
     def _design(self) -> Design:
         return Design(self.rows, self.strata)
+
+
+def _notes_on_method(settings: Settings) -> list[str]:
+    notes, tables = [], settings.config["faults"]
+    if (provider := settings.config.get("provider", "cpu")) != "cpu":
+        notes.append(f"The model ran under the provider {provider}.")
+    if settings.strata:
+        notes.append(
+            "Under a precision, harmful faults are drawn more often. The shares allow for that, and the counts do not."
+        )
+    if len(settings.strata) not in (0, len(tables)):
+        notes.append(
+            "Only some tables have a precision, so the total depends on how many faults they drew. Read each table's row."
+        )
+    return notes
 
 
 @dataclass(frozen=True)

@@ -45,11 +45,15 @@ def part(scope: Scope, inputs: Iterable[ValueInfoProto], outputs: Sequence[Value
 def extract(scope: Scope, examples: Mapping[str, Array], outputs: Sequence[str]) -> Model:
     """Return the model that makes `outputs` from tensors of the examples' types and ranks, and of any size.
 
-    It takes only those of the tensors that it needs.
+    It takes only those of the tensors that it needs. One that stands in for stored weights keeps their shape.
     """
     inputs = (
         helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(examples[name].dtype), [None] * examples[name].ndim
+            name,
+            helper.np_dtype_to_tensor_dtype(examples[name].dtype),
+            examples[name].shape
+            if name in scope.tensors and name not in scope.inputs
+            else [None] * examples[name].ndim,
         )
         for name in sorted(ancestors(scope, outputs, examples)[1] & examples.keys())
     )

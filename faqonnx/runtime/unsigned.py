@@ -1,5 +1,6 @@
 """Finding the products that saturate on x86 without VNNI: those of uint8 codes on the left and int8 codes on the right."""
 
+import platform
 from collections.abc import Collection
 from typing import Any
 
@@ -50,16 +51,48 @@ def shift_computed_operands(model: Model, spared: Collection[str]) -> None:
                 _shift(scope, node, codes=operand.slot, zero_point=operand.zero_point)
 
 
+def unsign_pairs(model: Model) -> None:
+    """Do to the main graph what onnxruntime does to a whole model on x86, so that a part of it gets the same kernels.
+
+    Only unsigned codes are fused there, and a pair that is cut in two would stay signed.
+    """
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return
+    scope = Scope(model)
+    pairs = [(_quantizer_before(scope, node), node) for node in scope.nodes if operator(node) == "DequantizeLinear"]
+    for quantizer, node in pairs:
+        if quantizer is None:
+            continue
+        zero = np.asarray(scope.constant(node.input[2])).view(np.uint8) ^ 0x80
+        name = add_initializer(scope, TensorProto(data_type=TensorProto.UINT8), node.input[2], np.asarray(zero))
+        quantizer.input[2] = node.input[2] = name
+        for field in quantizer.attribute:
+            if field.name == "output_dtype":
+                field.i = TensorProto.UINT8
+    changed = {node.input[0] for quantizer, node in pairs if quantizer is not None}
+    for value in scope.graph.value_info:
+        if value.name in changed:
+            value.type.tensor_type.elem_type = TensorProto.UINT8
+
+
 def _stays_signed(source: Dequantized) -> bool:
-    """onnxruntime itself makes a plain pair of QuantizeLinear and DequantizeLinear unsigned, if it has a single user."""
-    scope, node = source.scope, source.node
-    if source.code_type != TensorProto.INT8:
-        return False
-    quantizer, zero_point = scope.producer(node.input[0]), scope.tensor(input_name(node, 2))
-    if quantizer is None or operator(quantizer) != "QuantizeLinear" or zero_point is None or zero_point.dims:
-        return True
-    single = len(scope.users(node.input[0])) == len(scope.users(node.output[0])) == 1
-    return not single or quantizer.input[1:] != node.input[1:] or scope.is_constant(node.input[0])
+    return source.code_type == TensorProto.INT8 and _quantizer_before(source.scope, source.node) is None
+
+
+def _quantizer_before(scope: Scope, dequantizer: NodeProto) -> NodeProto | None:
+    """Return the QuantizeLinear with which this node makes a pair that onnxruntime turns from int8 to uint8.
+
+    That is a pair with one stored zero point, and a single user.
+    """
+    codes, quantizer = dequantizer.input[0], scope.producer(dequantizer.input[0])
+    if quantizer is None or operator(quantizer) != "QuantizeLinear" or scope.is_constant(codes):
+        return None
+    names = [input_name(node, 2) for node in (quantizer, dequantizer)]
+    if any((zero := scope.tensor(name)) is None or zero.data_type != TensorProto.INT8 for name in names):
+        return None
+    ours, theirs = (np.asarray(scope.constant(name)).ravel().tolist() for name in names)
+    is_single = len(scope.users(codes)) == len(scope.users(dequantizer.output[0])) == 1
+    return quantizer if is_single and len(ours) == 1 and ours == theirs else None
 
 
 def _shift(scope: Scope, node: NodeProto, *, codes: int, zero_point: int, scale: str = "") -> None:

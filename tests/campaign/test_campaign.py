@@ -13,8 +13,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from builders import Graph, cnn, float_cnn, pictures, run
+from builders import Graph, cnn, float_cnn, pictures, quantized, run
 from onnx import helper, numpy_helper
+from onnxruntime.quantization import QuantType
 
 from faqonnx import Campaign, FaultMap, InputError, evaluate, quantize, replay_fault, run_campaign
 from faqonnx.campaign.engine import stages
@@ -46,12 +47,25 @@ def mlp(kind):
     return graph.model(graph.Add(x, np.float32([0, 0, 0, 0, -1e9])) if kind == "masked logit" else x)
 
 
+def pooled_int8():
+    """onnxruntime's default form, whose averages are rounded otherwise if they run in float."""
+    graph = Graph()
+    x = graph.input("n", 3, 8, 8)
+    for channels in (3, 8):
+        x = graph.Relu(graph.Conv(x, graph.floats(8, channels, 3, 3), graph.floats(8), pads=[1] * 4))
+        x = graph.AveragePool(x, kernel_shape=[2, 2], strides=[2, 2])
+    model = graph.model(graph.Gemm(graph.Flatten(x), graph.floats(5, 32), graph.floats(5), transB=1), opset=17)
+    # Weights of seven bits keep the plain rerun from saturating on any host.
+    return quantized(model, {"x": INPUTS}, activation_type=QuantType.QInt8, reduce_range=True)
+
+
 MODELS = {
     **{f"float, {kind}": partial(mlp, kind) for kind in ("plain", "mixed rows", "tied", "masked logit")},
     "float": float_cnn,
     "float16": half_cnn,
     "qdq": lambda: cnn("qdq", False, False),
     "qdq, per channel": lambda: cnn("qdq", False, True),
+    "qdq, int8 activations": pooled_int8,
     "qoperator": lambda: cnn("qoperator", False, False),
     "dynamic": lambda: cnn("dynamic", False, False),
 }
@@ -168,7 +182,7 @@ def test_another_provider_runs_every_stage_and_is_never_mixed_with_the_cpu(confi
         stages, "Session", lambda *given, provider: asked.add(provider) or make(*given, provider=provider)
     )
     elsewhere = run_campaign(keys | {"provider": other}, "other", workers=1).total
-    assert asked == {"azure"}
+    assert asked == {"azure"} and "provider azure" in Campaign.load("other").notes[-1]
     assert (elsewhere.sdc_critical, elsewhere.masked) == (on_cpu.sdc_critical, pytest.approx(on_cpu.masked, rel=0.02))
     assert replay_fault("other", 7).as_recorded
     with pytest.raises(InputError, match="another config"):

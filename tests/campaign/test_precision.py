@@ -138,3 +138,11 @@ def test_a_precision_goes_with_no_other_way_to_count(inputs, tmp_path):
         run_campaign(config(inputs, precision=0.01, count=5), tmp_path)
     with pytest.raises(InputError, match="Run a campaign"):
         evaluate(inputs["model"], inputs["data"], feature_faults="kind=feature,precision=0.01")
+
+
+def test_a_total_weighs_tables_by_their_possible_faults_and_not_by_those_drawn(inputs, truth, tmp_path):
+    others = [bit for bit in range(32) if bit != 30]
+    tables = [{"kind": "weight", "bits": 30, "precision": 0.02}, {"kind": "weight", "bits": others, "precision": 0.02}]
+    result = run_campaign(inputs | {"faults": tables}, tmp_path / "out", workers=1)
+    assert result.total.share("sdc_critical") == pytest.approx(truth.total.share("sdc_critical"), abs=0.01)
+    assert result.total.sdc_critical / (result.total.faults * SAMPLES) > truth.total.share("sdc_critical") + 0.05

@@ -81,7 +81,7 @@ class Engine:
         self._on_cpu = find_provider(provider) == CPU
         self.signature = Signature.of(model)
         self.signature = replace(self.signature, one_by_one=one_by_one or self.signature.one_by_one)
-        self.scope, self.sites = find_sites(model, chip)
+        self.scope, self.sites = find_sites(model, chip, unsigns=self._on_cpu)
         self._by_name = {site.name: site for site in self.sites}
         self._stages = Stages(self.scope, (site.node for site in self.sites), provider)
         self._tolerance = 0 if any(site.layer for site in self.sites) else tolerance

@@ -23,6 +23,7 @@ from faqonnx.graph.weights.network import find_network
 from faqonnx.graph.weights.steps import apply, restore
 from faqonnx.runtime.exact import exact_copy
 from faqonnx.runtime.session import host_saturates
+from faqonnx.runtime.unsigned import unsign_pairs
 
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
@@ -156,8 +157,11 @@ class Site:
         return 128 * (self.original.weight.format.signed and not self.layer.weight.format.signed)
 
 
-def find_sites(model: Model, chip: Chip | None) -> tuple[Scope, list[Site]]:
-    """Make a private copy of the model with any chip's faults in force. Return its scope and its layers in order."""
+def find_sites(model: Model, chip: Chip | None, *, unsigns: bool = False) -> tuple[Scope, list[Site]]:
+    """Make a private copy of the model with any chip's faults in force. Return its scope and its layers in order.
+
+    If it `unsigns`, some int8 activations become uint8, as `unsign_pairs` explains. A flipped bit means the same in both.
+    """
     network = on_device(model)
     if network.refusals or not (network.layers or network.float_layers):
         network.require_weights()
@@ -166,6 +170,8 @@ def find_sites(model: Model, chip: Chip | None) -> tuple[Scope, list[Site]]:
         model, lambda layer: layer.codes() if (read := on_chip(layer)) is None else read, unsigned=host_saturates()
     )
     _hoist_initializers(copy)
+    if unsigns:
+        unsign_pairs(copy)
     private, originals = find_network(copy), {layer.name: layer for layer in network.layers}
     cells = {name: place.cells(chip.faultmap) for name, place in chip.place(network.weights).items()} if chip else {}
     sites = [

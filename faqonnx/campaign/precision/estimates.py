@@ -30,7 +30,7 @@ class _Part:
 
     drawn: int
     stands_for: float | None  # how many faults of the population each one represents, if that is known
-    weight: float  # of each fault in a figure; a table's weights add up to its number of faults
+    weight: float  # of each fault in a figure; all weights add up to the number of faults
 
 
 class Design:
@@ -38,13 +38,18 @@ class Design:
 
     def __init__(self, rows: Sequence[Row], strata: Mapping[str, Sequence[int]]) -> None:
         counts, tables = Counter(map(_part_of, rows)), Counter(row["group"] for row in rows)
+        # Tables with a precision draw what they need, so among themselves they count by their numbers of possible faults.
+        stratified = {row["group"] for row in rows if row["stratum"] is not None}
+        density = sum(tables[group] for group in stratified) / (
+            sum(sum(strata[str(group)]) for group in stratified) or 1
+        )
         self._parts: dict[Hashable, _Part] = {}
         for (group, stratum, scouts), drawn in counts.items():
             part = _Part(drawn, None, 1)
             if stratum is not None:
                 sizes = strata[str(group)]
                 each = 1 if scouts else (sizes[stratum] - counts[group, stratum, True]) / drawn
-                part = _Part(drawn, each, each * tables[group] / sum(sizes))
+                part = _Part(drawn, each, each * density)
             self._parts[group, stratum, scouts] = part
 
     def stands_for(self, row: Row) -> float | None:
