@@ -36,6 +36,8 @@ from faqonnx.graph.weights.network import Network, find_network
 if TYPE_CHECKING:
     from faqonnx.data.dataset import DataSource
 
+_QUICK_WEIGHTS = 1 << 20  # `balanced` converts so many in under a second
+
 
 @public(ConversionOptions, DataOptions, TaskOptions)
 def convert(
@@ -207,7 +209,7 @@ def _better_with_or_without_data(job: "_Job", output: Path | None) -> Conversion
     assert holdout and baseline
     result = _rewrite(job, "calibrated", job.copy(), None)
     likeness, without_data = baseline.compare(result.model, job.original.judging), None
-    if not job.original.has_ample_data:
+    if not _may_go_uncompared(job, likeness):
         data_free = _rewrite(job, "balanced", job.copy(), None)
         without_data = baseline.compare(data_free.model, job.original.judging)
         result, likeness = (result, likeness) if likeness.score >= without_data.score else (data_free, without_data)
@@ -222,6 +224,21 @@ def _better_with_or_without_data(job: "_Job", output: Path | None) -> Conversion
         data_free=without_data,
         notes=[*result.notes, *holdout.dataset.notes],
     )
+
+
+def _may_go_uncompared(job: "_Job", calibrated: Likeness) -> bool:
+    """Whether `balanced` would take long, and nothing suggests that it could do better."""
+    original = job.original
+    if original.is_transformer or not original.has_ample_data:
+        return original.has_ample_data
+    if sum(weight.size for weight in original.network.weights) <= _QUICK_WEIGHTS:
+        return False
+
+    def rounded(layer: Layer) -> Array | None:
+        return job.cells[layer.name].nearest(layer.codes()) if layer.name in job.cells else None
+
+    assert original.baseline
+    return calibrated.score > original.baseline.compare(original.network.model, original.judging, rounded).score
 
 
 @dataclass(frozen=True)

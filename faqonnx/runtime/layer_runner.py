@@ -92,15 +92,19 @@ class LayerRunner:
     def held(self) -> Collection[str]:
         return self._held[0].keys()
 
+    def has_dropped(self, names: TensorNames) -> bool:
+        """Whether the tensor has been made and let go, so that it can no longer be asked for."""
+        name = _before_dequantizing(self.scope, *names)[0]
+        return (name in self._done or name in self.scope.inputs) and name not in self.held
+
     def inputs_of(self, layer: Layer, also: TensorNames | None = None) -> Iterator[list[Activation]]:
         """Yield, for each batch, what the layer's weights multiply, and `also` a tensor laid out like its output."""
         own = activation_tensors(layer)
         assert own
         wanted = [own, *([_before_dequantizing(self.scope, *also)] if also else [])]
-        channels_first = layer.weight.kernel and not attribute(layer.node, "channels_last", 0)
         for values in self.values([name for names in wanted for name in names]):
             arrays = [np.atleast_2d(values[names[0]]) for names in wanted]
-            arrays = [np.moveaxis(array, 1, -1) if channels_first else array for array in arrays]
+            arrays = [np.moveaxis(array, 1, -1) if layer.has_channels_first else array for array in arrays]
             arrays[0] = arrays[0].swapaxes(-1, -2) if attribute(layer.node, "transA") else arrays[0]
             yield [
                 Activation(codes=array, scale=values.get(scale, 1), zero_point=values.get(zero_point, 0))

@@ -84,7 +84,7 @@ class Calibrated(Balanced):
         is_split = weight.taps > 1 and weight.inputs > _WHOLE_INPUTS
         modes = TapModes(kernel_modes(weight.kernel)[0].astype(np.float32)) if is_split else WHOLE
         width = weight.channels if is_split else weight.inputs
-        sample = self._streams.sample(layer, skip, _rows(weight, width, len(self.draft.cells)))
+        sample = self._streams.sample(layer, skip, _rows(weight, width, len(self.draft.network.layers)))
         if width > max(_WIDE, 2 * sample.rows):
             positions = sample.positions(WHOLE, range(len(sample.converted)))
             return Regression.of_few_rows(weights, positions, centre)

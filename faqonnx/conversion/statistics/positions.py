@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 
 from faqonnx.graph.weights.layer import Layer
+from faqonnx.graph.weights.pooling import Pooling
 from faqonnx.graph.weights.windows import Windows
 from faqonnx.runtime.layer_runner import Activation
 
@@ -25,10 +26,11 @@ def some_windows(layer: Layer, count: int, batch: int, tensors: list[Activation]
     """Take the windows of `count` output positions.
 
     A final pooling averages away the errors that change from one position to the next. So if it `smooths`, a
-    convolution on a small map is fitted on a blurred one.
+    convolution on a small map of two dimensions is fitted on a blurred one.
     """
     inputs, *skips = _matching(layer, tensors)
-    if smooths and layer.weight.taps > 1 == layer.weight.groups and np.prod(inputs.shape[1:-1]) <= _SMALL_MAP:
+    is_spatial = len(layer.weight.kernel) == 2 and layer.weight.taps > 1 == layer.weight.groups
+    if smooths and is_spatial and np.prod(inputs.shape[1:-1]) <= _SMALL_MAP:
         inputs, *skips = (_blurred(each) for each in (inputs, *skips))
     windows = Windows(layer, inputs.shape)
     positions = windows.sample(count, np.random.default_rng([batch, layer.weight.size]))
@@ -39,13 +41,15 @@ def some_windows(layer: Layer, count: int, batch: int, tensors: list[Activation]
     ]
 
 
-def positions_before_pooling(layer: Layer, count: int, batch: int, tensors: list[Activation]) -> Seen:
+def positions_before_pooling(layer: Layer, pooling: Pooling, count: int, batch: int, tensors: list[Activation]) -> Seen:
     """Take a layer's input and the map that it is the average of. Pooling is linear, so each position is a sample too."""
     averages, maps = (each.real() for each in tensors)
     averages = averages.reshape(-1, 1, averages.shape[-1])
-    maps = maps if layer.weight.kernel or maps.ndim < 4 else np.moveaxis(maps, 1, -1)
-    if layer.weight.taps > 1 or (len(maps), maps.shape[-1]) != (len(averages), averages.shape[-1]):
+    maps = np.moveaxis(maps, -1, 1) if layer.has_channels_first else maps  # as the model has it
+    axis = pooling.channel_axis(maps.ndim)
+    if layer.weight.taps > 1 or axis is None or (len(maps), maps.shape[axis]) != (len(averages), averages.shape[-1]):
         return some_windows(layer, count, batch, tensors[:1])
+    maps = np.moveaxis(maps, axis, -1)
     maps = maps.reshape(len(maps), -1, maps.shape[-1])
     maps = maps[:, :: max(maps.shape[0] * maps.shape[1] // count, 1)]
     rows = averages + _WITHIN_PICTURE * (maps - maps.mean(1, keepdims=True))

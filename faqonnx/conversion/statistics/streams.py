@@ -16,7 +16,7 @@ from faqonnx.graph.cut import ancestors
 from faqonnx.graph.scope import Scope
 from faqonnx.graph.weights.affine import Affine
 from faqonnx.graph.weights.layer import Layer
-from faqonnx.graph.weights.pooling import before_pooling
+from faqonnx.graph.weights.pooling import Pooling
 from faqonnx.runtime.layer_runner import Activation, LayerRunner, TensorNames
 
 _ROWS_IN_CHUNK, _VALUES_IN_CHUNK = 1024, 1 << 20  # at least the one or the other
@@ -85,7 +85,7 @@ class Streams:
         self._original = LayerRunner(Scope(draft.original.teacher), feeds)
         self._converted, self._batches = LayerRunner(draft.network.scope, feeds), len(feeds)
         self._places = {layer.node.output[0]: place for place, layer in enumerate(draft.network.layers)}
-        self._ends_in_pooling = any(before_pooling(layer) for layer in draft.network.layers[-2:]) and (
+        self._ends_in_pooling = any(Pooling.before(layer) for layer in draft.network.layers[-2:]) and (
             len(draft.network.scope.graph.output) == 1 and draft.network.layers[-1].weight.taps == 1
         )
 
@@ -100,20 +100,27 @@ class Streams:
     def sample(self, layer: Layer, skip: TensorNames | None, rows: int | None = None) -> Sample:
         """Take about so many of the layer's output positions, which are the same for every chip, or else all."""
         self._converted.scope = self._draft.network.scope  # writing an earlier layer may have added nodes
-        original, weight, also = self._draft.original, layer.weight, skip
+        original, also = self._draft.original, skip
         count = -(-(rows or 0) // self._batches)
         if not rows:
             pick = partial(all_positions, layer)
-        elif not skip and weight.inputs > _SCARCE * original.sample_count and (also := before_pooling(layer)):
-            pick = partial(positions_before_pooling, layer, count)
-        else:
-            pick = partial(some_windows, layer, count, smooths=self._ends_in_pooling)
+        elif not skip and (pooling := self._useful_pooling(layer)):
+            pick, also = partial(positions_before_pooling, layer, pooling, count), pooling.source
+        else:  # a raw signal may be all fine detail
+            smooths = self._ends_in_pooling and layer.name not in original.prior(self._draft.method).on_raw_input
+            pick = partial(some_windows, layer, count, smooths=smooths)
 
         def take(runner: LayerRunner) -> list[Seen]:
             return in_threads(lambda job: pick(*job), enumerate(runner.inputs_of(layer, also)))
 
-        theirs = original.seen.get((layer.name, skip)) or take(self._original)
+        theirs = original.seen.get((layer.name, also, count)) or take(self._original)
         if rows:
-            original.seen.offer((layer.name, skip), theirs)
+            original.seen.offer((layer.name, also, count), theirs)
         order = self._draft.orders.get(layer.name)
         return Sample(layer, take(self._converted), theirs, (order.channels, order.filters) if order else ())
+
+    def _useful_pooling(self, layer: Layer) -> Pooling | None:
+        """The pooling before a layer that has too few samples, unless an earlier head on it has used its map up."""
+        if layer.weight.inputs <= _SCARCE * self._draft.original.sample_count or not (pooling := Pooling.before(layer)):
+            return None
+        return None if any(each.has_dropped(pooling.source) for each in (self._original, self._converted)) else pooling

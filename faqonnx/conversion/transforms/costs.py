@@ -37,7 +37,7 @@ class Costs:
         weighted = errors * code_share
         common = weighted * np.sqrt(np.bincount(patterns.numbers.ravel()), dtype=np.float32)[:, None]
         # Short filters have no law of large numbers to hide a rough fit, and are cheap to fit closely.
-        rank = 8 if self.layer.weight.size <= 1 << 15 else 4
+        rank = 32 if self.layer.weight.size <= 1 << 12 else 8 if self.layer.weight.size <= 1 << 15 else 4
         basis = np.linalg.qr(eigen(principal_factors(common, rank + 4))[0][:, -rank:])[0]
         return basis / code_share[:, None], weighted @ basis, patterns
 

@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto
 
 from faqonnx.base.weight import Array, NumberFormat, Weight
 from faqonnx.graph.operators import Operand, View, traits
-from faqonnx.graph.scope import Scope, input_name
+from faqonnx.graph.scope import Scope, attribute, input_name
 from faqonnx.graph.weights.steps import Step, apply, shape_after, unpack
 
 
@@ -152,6 +152,11 @@ class Layer:
     def activation(self) -> str:
         """The name of the tensor that the weights multiply, or an empty string if that is no input of the node."""
         return input_name(self.node, self.operand.activation)
+
+    @property
+    def has_channels_first(self) -> bool:
+        """Whether its input and output have their channels on the axis after the batch's, and not on the last."""
+        return bool(self.weight.kernel) and not attribute(self.node, "channels_last", 0)
 
     def codes(self) -> Array:
         """Return the codes [filters, inputs]. They are often a view of the stored tensor, so do not change them."""

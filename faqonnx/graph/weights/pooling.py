@@ -1,6 +1,10 @@
 """Finding the feature map that a classifier's last layer sees only the average of."""
 
-from faqonnx.graph.scope import input_name, operator
+from dataclasses import dataclass
+
+from onnx import NodeProto
+
+from faqonnx.graph.scope import Scope, attribute, input_name, operator
 from faqonnx.graph.weights.layer import Layer
 
 _AVERAGES = ("GlobalAveragePool", "AveragePool", "ReduceMean")
@@ -8,11 +12,36 @@ _QUANTIZED_AVERAGES = ("QLinearGlobalAveragePool", "QLinearAveragePool")
 _ON_THE_WAY = ("QuantizeLinear", "DequantizeLinear", "Flatten", "Reshape", "Squeeze", "Identity", "Dropout")
 
 
-def before_pooling(layer: Layer) -> tuple[str, str, str] | None:
-    """Name the tensor whose average the layer may read, with any scale and zero point. The caller checks the shapes."""
-    name = layer.activation
-    while (node := layer.scope.producer(name)) is not None and operator(node) in _ON_THE_WAY:
-        name = node.input[0]
-    if node is not None and node.op_type in _QUANTIZED_AVERAGES:
-        return node.input[0], node.input[1], input_name(node, 2)
-    return (node.input[0], "", "") if node is not None and operator(node) in _AVERAGES else None
+@dataclass(frozen=True)
+class Pooling:
+    """A node that averages. Only the shapes at run time tell whether it leaves one value of each channel."""
+
+    scope: Scope
+    node: NodeProto
+
+    @classmethod
+    def before(cls, layer: Layer) -> "Pooling | None":
+        """Return the one whose output the layer reads, if there is one."""
+        name = layer.activation
+        while (node := layer.scope.producer(name)) is not None and operator(node) in _ON_THE_WAY:
+            name = node.input[0]
+        is_average = node is not None and (operator(node) in _AVERAGES or node.op_type in _QUANTIZED_AVERAGES)
+        return cls(layer.scope, node) if node is not None and is_average else None
+
+    @property
+    def source(self) -> tuple[str, str, str]:
+        """The names of the map, and of its scale and zero point if the node takes codes."""
+        node = self.node
+        return (
+            (node.input[0], node.input[1], input_name(node, 2))
+            if node.op_type in _QUANTIZED_AVERAGES
+            else (node.input[0], "", "")
+        )
+
+    def channel_axis(self, rank: int) -> int | None:
+        """Return the one axis after the batch's that is not averaged over, in a map of this rank."""
+        if self.node.op_type != "ReduceMean":
+            return rank - 1 if attribute(self.node, "channels_last") else 1
+        given = self.scope.constant(name) if (name := input_name(self.node, 1)) else attribute(self.node, "axes")
+        kept = [] if given is None else sorted(set(range(rank)) - {int(axis) % rank for axis in given})
+        return kept[1] if len(kept) == 2 and kept[0] == 0 else None

@@ -5,6 +5,7 @@ from builders import FORMS, Graph, cnn, codes_of, error, float_cnn, pictures, qu
 from onnx import numpy_helper
 
 from faqonnx import InputError, Model, convert, evaluate, generate_faultmap, quantize
+from faqonnx.conversion import pipeline
 from faqonnx.conversion.methods.calibrated import Calibrated
 from faqonnx.graph.weights.network import find_network
 from faqonnx.graph.weights.windows import Windows
@@ -108,10 +109,13 @@ def test_a_dead_filter_with_a_huge_integer_bias_stays_in_range():
     assert np.allclose(run(convert(model, CHIP, data=inputs).model, inputs, optimize=True)[:, 0], 9, atol=0.1)
 
 
-def test_a_calibration_that_does_worse_gives_way_to_the_data_free_result(monkeypatch):
+@pytest.mark.parametrize("quick_weights", [0, 1 << 20], ids=["as a large model", "as a small one"])
+def test_a_calibration_that_does_worse_gives_way_to_the_data_free_result(monkeypatch, quick_weights):
+    monkeypatch.setattr(pipeline, "_QUICK_WEIGHTS", quick_weights)
+    assert (convert(cnn(), CHIP, data=FITTING).data_free is None) == (quick_weights == 0)
     fit = Calibrated.choose
     monkeypatch.setattr(Calibrated, "choose", lambda *given: (choice := fit(*given))._replace(codes=choice.codes * 0))
-    result = convert(cnn(), CHIP, data=FITTING[:40])
+    result = convert(cnn(), CHIP, data=FITTING)
     assert result.provenance.method == "balanced"
     assert result.model.proto.graph == convert(cnn(), CHIP).model.proto.graph
 

@@ -6,7 +6,9 @@ from scipy.optimize import linear_sum_assignment
 
 from faqonnx import Model, convert, generate_faultmap
 from faqonnx.chip.chip import Chip
+from faqonnx.conversion import pipeline
 from faqonnx.conversion.holdout import Holdout
+from faqonnx.conversion.methods import calibrated
 from faqonnx.conversion.methods.hessian import DenseHessian, TapModes
 from faqonnx.conversion.options import ConversionOptions
 from faqonnx.conversion.original import Original
@@ -73,13 +75,32 @@ def wide_classifier():
 def test_the_positions_before_a_pooling_help_the_last_layer(monkeypatch):
     (model, samples), chip = wide_classifier(), generate_faultmap(0.2, 0)
 
-    def calibrated():
+    def error_on_fresh_samples():
         result = convert(model, chip, data=samples[:64], protect="first")
         return error(run(result.model, samples[64:]), run(model, samples[64:]))
 
-    with_positions = calibrated()
+    with_positions = error_on_fresh_samples()
     monkeypatch.setattr(streams, "_SCARCE", np.inf)
-    assert with_positions < 0.95 * calibrated()
+    assert with_positions < 0.95 * error_on_fresh_samples()
+
+
+@pytest.mark.parametrize("channel_axis", [1, 2])
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_square_map_is_pooled_along_the_right_axis_for_any_number_of_heads(monkeypatch, channel_axis, heads):
+    monkeypatch.setattr(pipeline, "_may_go_uncompared", lambda *_: True)
+    graph = Graph()
+    maps = graph.Relu(graph.Conv(graph.input("n", 3, 32), graph.dequantized(32, 3, 1), graph.floats(32, fan_in=2)))
+    maps = maps if channel_axis == 1 else graph.Transpose(maps, perm=[0, 2, 1])
+    pooled = graph.ReduceMean(maps, axes=[3 - channel_axis], keepdims=0)
+    scores = [
+        graph.MatMul(graph.Relu(graph.MatMul(pooled, graph.dequantized(32, 16))), graph.dequantized(16, 8))
+        for _ in range(heads)
+    ]
+    model = graph.model(graph.Concat(*scores, axis=1), opset=17)
+    samples = graph.floats(96, 3, 32, fan_in=2) + graph.floats(96, 3, 1, fan_in=2)
+    result = convert(model, generate_faultmap(0.02, 0), data=samples[:48], task="regress")
+    assert result.provenance.method == "calibrated"
+    assert error(run(result.model, samples[48:]), run(model, samples[48:])) < 0.01
 
 
 def test_a_layer_with_far_more_inputs_than_samples_is_fitted_on_those():
@@ -98,11 +119,16 @@ def test_further_chips_do_not_run_the_original_again_and_get_the_same_model(monk
     original = Original(model, ConversionOptions(), TaskOptions(), Holdout.draw(Dataset.load(samples), model))
     original.for_many_chips = True
     first, second = (generate_faultmap(0.1, seed) for seed in range(2))
-    alone = convert(cnn(), second, data=samples).model
+    monkeypatch.setattr(
+        calibrated, "_ALL_VALUES", 1 << 19
+    )  # so that the layers' number decides how many rows each gets
+    alone = convert(cnn(), second, data=samples, protect="last:2").model
     convert_for(original, Chip.load(first), "calibrated")
     runners, inputs_of = set(), LayerRunner.inputs_of
     monkeypatch.setattr(LayerRunner, "inputs_of", lambda self, *given: runners.add(self) or inputs_of(self, *given))
-    assert convert_for(original, Chip.load(second), "calibrated").model.proto.graph == alone.proto.graph
+    assert (
+        convert_for(original, Chip.load(second, protect="last:2"), "calibrated").model.proto.graph == alone.proto.graph
+    )
     assert len(runners) == 1
 
 
