@@ -51,7 +51,8 @@ class Conditions:
         """Take up what a comment or a console line states, as in `die=2`, `VDD = 0.7` or `Now at 700 mV`."""
         text = text.lower()
         self.current.update(_STATED.findall(text))
-        if not _STATED_VOLTAGE.search(text):
+        may_state = "v" in text or "supply" in text  # far quicker to ask than the pattern
+        if not may_state or not _STATED_VOLTAGE.search(text):
             return
         voltages: dict[str, str] = {}
         for name, value, bare in _STATED_VOLTAGE.findall(_FORMER_VALUE.sub("to", text)):

@@ -144,7 +144,7 @@ def _faults(line: int, text: str, settings: ImportSettings, reading: Reading) ->
         if reread != read:
             reading.note("Some words read differently the second time. Their first reading was taken as stuck.")
         return [{"address": hex(start), "read": read, "expected": expected}]
-    if rows := _MEMTEST_PLUS.findall(text):
+    if ("b)" in text or "mb" in text) and (rows := _MEMTEST_PLUS.findall(text)):  # the pattern alone is slow
         return [{"address": address, "read": read, "expected": expected} for address, expected, read in rows]
     if fault := labelled_fault(text, settings):
         if "read" in fault and fault["read"] == fault.get("expected") and FAILURE_WORD.search(text):

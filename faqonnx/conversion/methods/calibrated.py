@@ -20,9 +20,9 @@ from faqonnx.runtime.layer_runner import TensorNames
 
 _WHOLE_INPUTS = 600  # a longer filter is split into the modes of its taps
 _WIDE = 1024  # inputs; a wider H is kept as its samples if those are few
-_ROWS_PER_INPUT, _FEWEST_ROWS_PER_INPUT, _MIN_ROWS, _MAX_ROWS = 64, 8, 2048, 16384
+_ROWS_PER_INPUT, _FEWEST_ROWS_PER_INPUT, _MIN_ROWS, _MAX_ROWS = 64, 8, 1024, 16384
 _USUAL_VALUES, _MAX_VALUES = 1 << 23, 1 << 25  # in one layer's sampled inputs
-_ALL_VALUES = 3 << 26  # in those of all layers, as far as their fewest rows allow
+_ALL_VALUES = 1 << 27  # in those of all layers, as far as their fewest rows allow
 _MAX_OUTPUTS = 1 << 26  # likewise in its outputs, of which a decoder's head has one for each word
 
 
@@ -97,7 +97,7 @@ def _rows(weight: Weight, width: int, layers: int) -> int:
     values = weight.groups * weight.inputs
     affordable = max(min(_USUAL_VALUES, _ALL_VALUES // layers) // values, _FEWEST_ROWS_PER_INPUT * width)
     wanted = min(max(_ROWS_PER_INPUT * width, _MIN_ROWS), _MAX_ROWS, affordable)
-    return min(wanted, max(_MAX_VALUES // values, 1), max(_MAX_OUTPUTS // weight.filters, _MIN_ROWS))
+    return min(wanted, max(_MAX_VALUES // values, 1), max(_MAX_OUTPUTS // weight.filters, 2 * _MIN_ROWS))
 
 
 def _summed(sample: Sample, weights: Array, modes: TapModes, *, quiets: bool) -> Covariance:

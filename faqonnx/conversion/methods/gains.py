@@ -16,7 +16,8 @@ _PLAIN_GAINS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.42, 0.35, 1.15], np.float
 _LARGE_WEIGHTS = 0.15  # how much more an error counts, for each multiple of the mean square that its weight has
 _STEPS = np.array([1, 1.15, 1.3, 1.5, 1.75, 2.1], np.float32)  # from the gain that suits plain rounding
 _COARSE_BITS = 4  # so few codes call for smaller steps
-_WEIGHTS_TRIED = 1 << 18  # in one layer, over all steps
+_WEIGHTS_TRIED = 1 << 16  # in one layer, over all steps
+_FEWEST_TRIED = 6  # filters
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class GainSearch:
         solver, gains = self.solver, self._for_plain_rounding(_LARGE_WEIGHTS)
         steps = _STEPS if solver.cells.format.bits > _COARSE_BITS else _STEPS**0.3
         by_group = np.arange(len(gains)).reshape(len(solver.hessian.units), -1)
-        count = max(_WEIGHTS_TRIED // (len(steps) * len(by_group) * solver.targets.shape[1]), 1)
+        count = max(
+            _WEIGHTS_TRIED // (len(steps) * len(by_group) * solver.targets.shape[1]), -(-_FEWEST_TRIED // len(by_group))
+        )
         tried, others = by_group[:, :count].ravel(), by_group[:, count:].ravel()
 
         trial_gains = gains[tried, None] * steps
