@@ -165,7 +165,7 @@ def main(folder: Path) -> None:
         for kind, faults in FAULTS.items():
             config = inputs | {"faults": [faults]}
             ours = seconds_a_fault(config, results := folder / f"{name} {kind}")
-            narrow = faults | ({"bits": list(range(8))} if kind == "tiles" else {"count": 200})
+            narrow = faults | ({"bits": list(range(8))} if kind == "tiles" else {})
             int8 = seconds_a_fault(
                 config | {"model": str(case.model), "faults": [narrow]}, folder / f"{name} {kind} int8"
             )

@@ -28,7 +28,7 @@ if TYPE_CHECKING:  # imported where they are used, so that `nearest` starts with
     from faqonnx.conversion.statistics.prior import Prior
 
 _AMPLE_SAMPLES = 50
-_PRIOR_SAMPLES = 12  # on which the channels' sizes are measured
+_PRIOR_SAMPLES = 24  # on which the channels' sizes are measured
 _SEEN_BYTES = 1 << 29
 
 
