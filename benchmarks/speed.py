@@ -26,7 +26,7 @@ import faqonnx
 CUTS = {"VGG11": "/features/features.3/MaxPool", "ResNet-50": "/layer1/layer1.2/Relu_2"}  # these get every command
 SHORT = {  # the jobs that --short runs for each network
     "ResNet-50": (
-        *("convert nearest", "convert", "evaluate", "convert calibrated", "gate", "gate with data"),
+        *("convert nearest", "convert", "evaluate", "gate", "gate with data"),
         *("quantize", "retrain", "fleet", "campaign run"),
     ),
     "ViT-B": ("convert",),
