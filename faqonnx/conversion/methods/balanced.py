@@ -45,10 +45,8 @@ class Balanced(Chooser):
             cells.require_usable()
             rounded = cells.nearest(codes) if floats is None else cells.projection(slice(None))(targets.astype("f4"))
             return Choice(rounded, "nearest", reason)
-        original, solver = (
-            self.draft.original,
-            Solver(cells, self._hessian(layer), _PENALTIES, targets, scales, zero_points),
-        )
+        solver = Solver(cells, self._hessian(layer), _PENALTIES, targets, scales, zero_points)
+        original = self.draft.original
         # Without reordering, a conversion that has no data changes nothing but weights, unless it must spread them out.
         noise, is_thorough = original.noise(layer, cells), original.options.reorder and not original.is_transformer
         affine = self.affine(layer)

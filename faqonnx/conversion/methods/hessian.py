@@ -85,6 +85,10 @@ class TapModes:
             return parts[:, 0]
         return (parts.swapaxes(0, 1).reshape(taps, -1).T @ self.patterns.T).reshape(groups, filters, -1)
 
+    def times(self, rows: Array, blocks: Array) -> Array:
+        """Multiply rows [groups, filters, inputs] by the matrix that has these blocks for the modes."""
+        return self.join(self.split(rows) @ blocks)
+
 
 WHOLE = TapModes(np.ones((1, 1), np.float32))
 
@@ -114,7 +118,7 @@ class DenseHessian:
         return DenseHessian(self.units, self.times(identity)[None])
 
     def times(self, rows: Array, groups: slice = slice(None)) -> Array:
-        return self.modes.join(self.modes.split(rows) @ self.blocks[groups])
+        return self.modes.times(rows, self.blocks[groups])
 
     def inverse(self, penalty: float) -> "DenseInverse":
         if self.rank <= _SMALL_BLOCK:  # there may be thousands, which numpy takes in one call
@@ -136,7 +140,7 @@ class DenseInverse:
     modes: TapModes
 
     def times(self, rows: Array, groups: slice = slice(None)) -> Array:
-        return self.modes.join(self.modes.split(rows) @ self.blocks[groups])
+        return self.modes.times(rows, self.blocks[groups])
 
     @property
     def own_variance(self) -> float:
