@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
@@ -164,3 +165,12 @@ def lstm_classifier():
     steps = graph.Transpose(graph.input("n", 7, 5), perm=[1, 0, 2])
     _, state = graph.LSTM(steps, graph.floats(1, 16, 5), graph.floats(1, 16, 4), hidden_size=4, outputs=2, name="lstm")
     return graph.model(graph.MatMul(graph.Squeeze(state, np.array([0])), graph.floats(4, 3)))
+
+
+def contains(new, old):
+    """Whether a JSON value has all that an older one has. It may have gained keys."""
+    if isinstance(old, dict):
+        return all(key in new and contains(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(contains, new, old))
+    return new == (pytest.approx(old) if isinstance(old, float) else old)

@@ -1,4 +1,4 @@
-"""What a release stored opens, whole, in every later one."""
+"""What release 0.1.0 stored opens, whole, in every later one."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import run
+from builders import contains, run
 
 import faqonnx
 
@@ -19,15 +19,6 @@ def stored(cli):
     for folder in ("finished", "interrupted"):
         with closing(sqlite3.connect(f"{folder}/campaign.sqlite")) as connection, connection:
             connection.execute("UPDATE settings SET value = replace(value, 'INPUTS', ?)", (Path.cwd().as_posix(),))
-
-
-def contains(new, old):
-    """Whether a JSON value has all that an older one has. It may have gained keys."""
-    if isinstance(old, dict):
-        return all(key in new and contains(new[key], value) for key, value in old.items())
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(contains, new, old))
-    return new == (pytest.approx(old) if isinstance(old, float) else old)
 
 
 def test_fault_maps_and_mappings_keep_their_digests():
