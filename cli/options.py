@@ -9,7 +9,7 @@ import click
 
 from faqonnx.base.files import make_folder
 from faqonnx.conversion.options import Method
-from faqonnx.evaluation.options import Channels, TaskName
+from faqonnx.evaluation.options import Channels, Mask255, TaskName
 
 Decorator = Callable[[Any], Any]
 FILE = click.Path(path_type=Path)  # the library checks paths, and its messages name the remedy
@@ -158,6 +158,11 @@ task = together(
         "--channels",
         type=click.Choice(get_args(Channels), case_sensitive=False),
         help="Where a segmenter's classes are, if its shapes do not tell.",
+    ),
+    click.option(
+        "--mask-255",
+        type=click.Choice(get_args(Mask255), case_sensitive=False),
+        help="What 255 means in labelled masks: a pixel that is not judged, or the class 1 of two.",
     ),
 )
 metric = click.option(

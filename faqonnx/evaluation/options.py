@@ -9,6 +9,7 @@ from faqonnx.base.options import Options
 
 TaskName = Literal["classify", "segment", "detect", "language", "embed", "regress"]
 Channels = Literal["first", "last"]
+Mask255 = Literal["void", "object"]
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,14 @@ class TaskOptions(Options):
     nms_iou: float = 0.45  # of two boxes of one class that overlap more, the weaker is dropped
     match_iou: float = 0.5  # a box that overlaps one of the original's this much is the same box
     channels: Channels | None = None  # where a segmenter's classes are, if its shapes do not tell
+    mask_255: Mask255 | None = None  # in a labelled mask: a pixel that is not judged, or the class 1 of two
 
     def __post_init__(self) -> None:
-        for name, choices in (("task", get_args(TaskName)), ("channels", get_args(Channels))):
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise InputError(f"--{name} {value} is unknown. Choose from {', '.join(choices)}.")
+        for name, choices in (("task", TaskName), ("channels", Channels), ("mask_255", Mask255)):
+            if (value := getattr(self, name)) not in (None, *get_args(choices)):
+                raise InputError(
+                    f"--{name.replace('_', '-')} {value} is unknown. Choose from {', '.join(get_args(choices))}."
+                )
         for name in ("score_threshold", "nms_iou", "match_iou"):
             if not 0 < (value := getattr(self, name)) <= 1:
                 raise InputError(f"--{name.replace('_', '-')} {value} is out of range. Give a number above 0, up to 1.")

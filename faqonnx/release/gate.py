@@ -20,20 +20,17 @@ from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.network import Network, find_network
+from faqonnx.release.artifact import check_artifact
 from faqonnx.release.checks import (
     Check,
     LayerCheck,
     Status,
-    check_budget,
-    check_contents,
-    check_hardware,
-    check_weights,
     problems_of,
     status_of,
     worst_of,
 )
 from faqonnx.release.gate_settings import GateSettings
-from faqonnx.release.image_checks import check_image, check_without_image, image_notes
+from faqonnx.release.image_checks import image_notes
 from faqonnx.release.limits import Limits
 
 if TYPE_CHECKING:  # the static check starts faster without onnxruntime
@@ -125,29 +122,16 @@ def gate(
     record = Provenance.read(network.model)
     if settings.budget and record:
         chip = replace(chip, protect=(*chip.protect, *map(literal_pattern, record.protected)))
-    read_back, layers = check_weights(network, chip)
-    checked = {layer.name for layer in layers}
-    protected = [layer.name for layer in network.layers if layer.name not in checked]
-    checks, notes = [read_back], chip.mapping.notes
-    if settings.budget:
-        checks.append(check_budget(settings.budget, network, protected, record))
-    if record:
-        checks += check_hardware(record, chip, protected)
+    compiled = None if image is None else CompiledImage.load(image, section or chip.mapping.section)
+    static, notes = check_artifact(network, chip, settings, compiled), chip.mapping.notes
     if not record or not record.contents_sha256:
         notes.append("The model records no digest of its contents, so a change to its biases or scales cannot be seen.")
-    elif read_back.passed:  # otherwise it has failed already
-        checks.append(check_contents(record.contents_sha256, network.model))
-    compiled = None if image is None else CompiledImage.load(image, section or chip.mapping.section)
-    if compiled:
-        checks += check_image(compiled, network, chip)
-    else:
-        checks += check_without_image(network, chip)
     notes += image_notes(chip.mapping, "--image", checked=bool(compiled))
     verdict = Verdict(
         image_sha256=compiled.sha256 if compiled else None,
-        checks=checks,
-        layers=layers,
-        protected=protected,
+        checks=static.checks,
+        layers=static.layers,
+        protected=static.protected,
         network=network,
         chip=chip,
         notes=notes,
@@ -173,7 +157,7 @@ def gate(
     scores = draws[0]
     return replace(
         verdict,
-        checks=checks + worst_of([wanted.check(each) for each in draws]),
+        checks=static.checks + worst_of([wanted.check(each) for each in draws]),
         samples=scores.samples,
         scores=scores,
         limits=wanted,

@@ -1,9 +1,9 @@
 """The hardware and the limits that `gate` and `fleet` judge by, from their options and from a config file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
@@ -64,14 +64,11 @@ class GateSettings:
 def _read_config(path: Path) -> dict[str, Any]:
     from pydantic import ConfigDict, create_model
 
-    known: dict[str, Any] = {limit.name: (float, None) for limit in (*fields(Limits), *fields(TaskOptions))}
-    known |= {"require": (list[str] | str, ""), **dict.fromkeys(("task", "metric", "channels"), (str, ""))}
-    known |= {
-        "unknown_rate": (float, 0),
-        "draws": (int, 0),
-        "unknown_seed": (int, 0),
-        "protect_budget": (int | str, ""),
+    types = {
+        name: kind for group in (Limits, TaskOptions, UnknownFaults) for name, kind in get_type_hints(group).items()
     }
+    types |= {"require": list[str] | str, "metric": str, "protect_budget": int | str}
+    known: dict[str, Any] = {name: (kind, None) for name, kind in types.items()}
     schema = create_model(
         "Gate", __config__=ConfigDict(extra="forbid"), mapping=(str, ""), protect=(list[str] | str, ""), **known
     )

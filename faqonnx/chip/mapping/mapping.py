@@ -142,6 +142,11 @@ class Mapping:
         return bool(self.keys.get("weights_only"))
 
     @property
+    def is_whole_image(self) -> bool:
+        """Whether it was learned for a compiled image of which all lies in the faulty memory, and not only the weights."""
+        return self.is_learned and not self.weights_only
+
+    @property
     def section(self) -> str | None:
         """The section of an ELF image that the mapping was learned from."""
         return self.keys.get("section")
