@@ -243,13 +243,14 @@ class Mapping:
     def _address_file(self, name: str) -> Path:
         return self.received_files.get(name) or (self.path.parent if self.path else Path()) / name
 
-    def __getstate__(self) -> tuple[str, dict[str, Any], dict[str, bytes]]:
+    def __getstate__(self) -> dict[str, Any]:
         """Pickle the address files' content too, since a worker may share no file system with this process."""
-        return self.name, self.keys, {name: self._address_file(name).read_bytes() for name in set(self._address_names)}
+        contents = {name: self._address_file(name).read_bytes() for name in set(self._address_names)}
+        return vars(self) | {"path": None, "received_files": contents}
 
-    def __setstate__(self, state: tuple[str, dict[str, Any], dict[str, bytes]]) -> None:
-        received_files = {name: temporary_file(self, content) for name, content in state[2].items()}
-        vars(self).update(name=state[0], keys=state[1], path=None, received_files=received_files)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        files = {name: temporary_file(self, content) for name, content in state["received_files"].items()}
+        vars(self).update(state, received_files=files)
 
 
 def _frozen(value: Any) -> Any:

@@ -1,3 +1,4 @@
+import pickle
 from itertools import product
 
 import numpy as np
@@ -185,3 +186,8 @@ def test_weights_too_wide_for_the_hardware_and_copies_stuck_against_each_other_a
         convert(cnn(), generate_faultmap(0.1, 0), mapping=Mapping.from_keys("own", {"bits": 4}))
     with pytest.raises(InputError, match=r"Layer stem.*can hold no value"):
         convert(cnn(), generate_faultmap(0.5, 0), mapping=Mapping.from_keys("own", {"copies": [0, 999]}))
+
+
+@pytest.mark.parametrize("source", [None, "tpu"])
+def test_a_worker_knows_whether_the_mapping_was_assumed(source):
+    assert pickle.loads(pickle.dumps(Mapping.load(source))).assumed == (source is None)
