@@ -1,12 +1,12 @@
-"""The one way from a model and a chip to a converted model. `_rewrite` shows its four stages."""
+"""The one way from a model and a chip to a converted model. `_rewrite` shows its three stages."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
@@ -109,14 +109,13 @@ def convert_for(
         original = original.widened(plan)
         job = _Job.of(original, chip, progress)
     if method == "calibrated":
-        result = _better_with_or_without_data(job, output)
+        result = _better_with_or_without_data(job)
+        with _saved(result.model, output):
+            result = _recorded(job, result, before)
     else:
-        result = _rewrite(
-            job,
-            method,
-            original.network if in_place and not plan and not original.is_fitted(method) else job.copy(),
-            output,
-        )
+        network = original.network if in_place and not plan and not original.is_fitted(method) else job.copy()
+        with _saved(network.model, output):
+            result = _recorded(job, _rewrite(job, method, network), before)
     if plan:
         widths = f"To use the whole range of the cells, {len(plan):,} of the layers became int16, at opset 21 or later."
         result = replace(result, notes=[*result.notes, widths])
@@ -125,52 +124,59 @@ def convert_for(
             f"Layers that shared their weights meet different cells, so the file has {copies:,} more of those tensors."
         )
         result = replace(result, notes=[*result.notes, parted])
-    if before is None:
-        return result
-    after = result.held_back or job.likeness(result.model, on_chip=False)  # every weight reads back now
+    return replace(result, output=output)
+
+
+def _saved(model: Model, output: Path | None) -> AbstractContextManager[None]:
+    return model.saved_to(output) if output else nullcontext()
+
+
+def _recorded(job: "_Job", result: Conversion, before: Likeness | str | None) -> Conversion:
+    """Compare the outputs with the original's, and write into the model what was done and what came of it."""
+    after = result.held_back or (None if before is None else job.likeness(result.model, on_chip=False))
     if isinstance(before, Likeness) and isinstance(after, Likeness):
-        return replace(result, fidelity=Fidelity("held-back samples" if original.holdout else "probes", before, after))
-    reason = after if isinstance(before, Likeness) else before
-    return replace(result, notes=[*result.notes, f"The outputs could not be compared. {reason}"])
+        inputs: Literal["probes", "held-back samples"] = "held-back samples" if job.original.holdout else "probes"
+        result = replace(result, fidelity=Fidelity(inputs, before, after))
+    elif before is not None:
+        reason = after if isinstance(before, Likeness) else before
+        result = replace(result, notes=[*result.notes, f"The outputs could not be compared. {reason}"])
+    record = replace(result.provenance, far_from_original=after.is_far if isinstance(after, Likeness) else None)
+    return replace(result, provenance=record.write(result.model))
 
 
-def _rewrite(job: "_Job", method: Method, network: Network, output: Path | None) -> Conversion:
-    """Take a copy of the original through the four stages."""
+def _rewrite(job: "_Job", method: Method, network: Network) -> Conversion:
+    """Take a copy of the original through the three stages."""
     job.progress("Studying the model", 0, None)
     draft, source_sha256 = Draft(job.original, network, job.cells, method, job.addressed), job.original.digest
     # On a chip without faults there is nothing to gain, and `nearest` changes nothing.
     effective = method if any(cells.faulty for cells in job.cells.values()) or job.original.floats else "nearest"
     reports = {weight.name: LayerConversion(weight.name, "protected", weight.size) for weight in network.weights}
 
-    with network.model.saved_to(output) if output else nullcontext():
-        # 1. Transform the model, so that its weights meet cells that suit them.
-        if effective != "nearest":
-            from faqonnx.conversion.transforms import TRANSFORMS
+    # 1. Transform the model, so that its weights meet cells that suit them.
+    if effective != "nearest":
+        from faqonnx.conversion.transforms import TRANSFORMS
 
-            for transform in TRANSFORMS:
-                transform(draft)
+        for transform in TRANSFORMS:
+            transform(draft)
 
-        # 2. Measure what the method needs to know of each layer's input.
-        chooser = _chooser("calibrated" if job.original.is_fitted(effective) else effective)(draft)
+    # 2. Measure what the method needs to know of each layer's input.
+    chooser = _chooser("calibrated" if job.original.is_fitted(effective) else effective)(draft)
 
-        # 3. Choose each layer's codes and write them, layer by layer.
-        def report(layer: Layer, codes: Array, choice: Choice) -> None:
-            note = "; ".join(filter(None, [choice.note, *draft.layer_notes[layer.name]]))
-            reports[layer.name] = job.damages[layer.name].report(layer, codes, choice, note)
+    # 3. Choose each layer's codes and write them, layer by layer.
+    def report(layer: Layer, codes: Array, choice: Choice) -> None:
+        note = "; ".join(filter(None, [choice.note, *draft.layer_notes[layer.name]]))
+        reports[layer.name] = job.damages[layer.name].report(layer, codes, choice, note)
 
-        write_layers(draft, chooser, report, partial(job.progress, f"Converting ({method})"))
-
-        # 4. Write the record of what was done.
-        provenance = _provenance(draft, job.chip, source_sha256).write(network.model)
+    write_layers(draft, chooser, report, partial(job.progress, f"Converting ({method})"))
 
     return Conversion(
         model=network.model,
         faultmap=job.chip.faultmap,
-        provenance=provenance,
+        provenance=_provenance(draft, job.chip, source_sha256),
         layers=list(reports.values()),
         float_layers=network.float_layers,
         channels_moved=draft.channels_moved,
-        output=output,
+        output=None,
         notes=draft.notes,
     )
 
@@ -203,22 +209,19 @@ def _provenance(draft: Draft, chip: Chip, source_sha256: str) -> Provenance:
     )
 
 
-def _better_with_or_without_data(job: "_Job", output: Path | None) -> Conversion:
+def _better_with_or_without_data(job: "_Job") -> Conversion:
     """Calibration can fit its samples too closely, so the held-back ones choose between it and `balanced`."""
     holdout, baseline = job.original.holdout, job.original.baseline
     assert holdout and baseline
-    result = _rewrite(job, "calibrated", job.copy(), None)
+    result = _rewrite(job, "calibrated", job.copy())
     likeness, without_data = baseline.compare(result.model, job.original.judging), None
     if not _may_go_uncompared(job, likeness):
-        data_free = _rewrite(job, "balanced", job.copy(), None)
+        data_free = _rewrite(job, "balanced", job.copy())
         without_data = baseline.compare(data_free.model, job.original.judging)
         result, likeness = (result, likeness) if likeness.score >= without_data.score else (data_free, without_data)
-    with result.model.saved_to(output) if output else nullcontext():
-        provenance = result.provenance.fitted_on(holdout.fingerprints).write(result.model)
     return replace(
         result,
-        provenance=provenance,
-        output=output,
+        provenance=result.provenance.fitted_on(holdout.fingerprints),
         samples=len(holdout.fingerprints),
         held_back=likeness,
         data_free=without_data,

@@ -37,6 +37,7 @@ class Provenance:
     unknown_rate: float = 0.0  # of stuck bits beyond the fault map, that the conversion allowed for
     source_bytes: int | None = None  # of the original's weights, which a crossbar may have widened since
     covers: list[str] = field(default_factory=list)  # digests of the maps that were joined into the one it was made for
+    far_from_original: bool | None = None  # so far that the model is probably of no use; None if they were not compared
 
     def is_for(self, faultmap_sha256: str) -> bool:
         """Whether the model was converted for the map with this digest, or for one that it was joined into."""
