@@ -21,6 +21,7 @@ class Figure:
     constant: float | None = None  # the best that a model could reach on this data by ignoring its input
     worse: Literal["lower", "higher", "either"] = "lower"  # of a user's own figure, that is not known
     doubt: str = ""  # if no limit on it may pass a model, a clause that says why
+    outputs: tuple[str, ...] | None = None  # those that it reads, if not all of its task's `judged_outputs`
 
     @property
     def value(self) -> float:
@@ -57,6 +58,8 @@ def against_original(ours: Figure, original: Estimate, points_lost: Estimate) ->
             estimate=points_lost,
             form="{:.2f} points",
             worse="higher",
+            doubt=ours.doubt,
+            outputs=ours.outputs,
             constant=None if ours.constant is None else 100 * (original.value - ours.constant),
         ),
     ]

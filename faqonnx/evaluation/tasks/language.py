@@ -55,6 +55,7 @@ class Language(Task):
                 " perplexity. For a masked language model, give --task classify."
             )
         self._ids, self._mask, self._output = tokens.ids, tokens.mask, output
+        self.judged_outputs = [output]
         self._vocabulary = example.outputs[output].shape[2]
         if example.batch.labels is not None and not example.options.metric:
             self.notes.append("The labels are not used, since a decoder's targets are the next tokens.")

@@ -84,6 +84,7 @@ class Task(ABC):
     def __init__(self, example: Example) -> None:
         self.data_name = example.data_name
         self.notes: list[str] = []  # sentences on what was assumed
+        self.judged_outputs = list(example.outputs)  # those that the figures read; a task that reads fewer says so
 
     @classmethod
     @abstractmethod
