@@ -169,9 +169,9 @@ class Dataset:
             raise InputError(f"{self.name} has no samples. Give data with at least one.{again}")
 
     def _completed(self, batch: Batch, signature: Signature) -> Batch:
-        """Fill in the inputs that follow from the token ids."""
+        """Fill in the inputs that follow from the token ids, or from the pictures' size."""
         if (tokens := signature.tokens) is None:
-            return batch
+            return replace(batch, inputs=signature.with_sizes(batch.inputs))
         tokens.require_known(batch.inputs[tokens.ids], self.name)
         if len(batch.inputs) == len(signature.inputs):
             return batch

@@ -35,6 +35,8 @@ def probes(network: Network, seed: int = 0, positions: int = 0) -> list[dict[str
     declared = {value.name: value for value in network.scope.graph.input}
     tokens = signature.tokens
     drawn = [input for input in signature.inputs if not tokens or input.name not in tokens.companions]
+    if (picture := signature.picture) and is_pictures(_shape(declared[picture.name], 1, _OPEN_LENGTH)):
+        drawn = [picture]
     length = _WAVEFORM_LENGTH if not tokens and any(map(_is_waveform, drawn)) else _OPEN_LENGTH
     shapes = {input.name: _shape(declared[input.name], signature.fixed_batch or 1, length) for input in drawn}
     elements = sum(map(math.prod, shapes.values()))
@@ -60,7 +62,7 @@ def probes(network: Network, seed: int = 0, positions: int = 0) -> list[dict[str
         for ids in (batch[tokens.ids] for batch in batches):
             ids[:] = words[by_zipf(len(words), ids.shape, random, flat=10)]
             ids[:, [0, -1]] = _frames(words, len(ids), random)
-    return list(map(tokens.completed, batches)) if tokens else batches
+    return list(map(tokens.completed if tokens else signature.with_sizes, batches))
 
 
 def by_zipf(words: int, shape: tuple[int, ...], random: np.random.Generator, *, flat: int) -> Array:

@@ -1,7 +1,7 @@
 """What a model takes as input, and fitting a user's arrays to that."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +10,23 @@ from onnx import ValueInfoProto, helper
 
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.weight import Array
+from faqonnx.data.lookups import through_moves
 from faqonnx.data.tokens import TokenInputs
 from faqonnx.graph.model import Model
 from faqonnx.graph.operators import traits
-from faqonnx.graph.scope import Scope
+from faqonnx.graph.scope import Scope, input_name, operator
 
 _BATCH_ELEMENTS = 1 << 20  # small batches stay in the processor's cache, and measure fastest
 _MAX_BATCH = 64
 _BATCH_LOGITS, _USUAL_TOKENS, _USUAL_VOCABULARY = 1 << 24, 256, 1 << 16
+# The inputs that detectors take beside their pictures, and one picture's entry, from its height and width.
+_FROM_SIZE: dict[str, Callable[[int, int], Any]] = {
+    "orig_target_sizes": lambda height, width: (width, height),  # RT-DETR and D-FINE
+    "im_shape": lambda height, width: (height, width),  # PaddleDetection
+    "image_shape": lambda height, width: (height, width),
+    "scale_factor": lambda height, width: (1, 1),  # PaddleDetection
+    "pixel_mask": lambda height, width: np.ones((height, width)),  # DETR
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Input:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None  # None: any length, or any rank
+    quantization: tuple[float, int] | None = None  # the scale and zero point, if it takes 8-bit codes
 
     def __str__(self) -> str:
         shape = "" if self.shape is None else f" [{', '.join(str(size or '?') for size in self.shape)}]"
@@ -45,6 +55,12 @@ class Input:
         if self.dtype.kind == "f" and not np.isfinite(array).all():
             raise InputError(f"{source} has NaN or infinite values for the input {self.name}. Remove those samples.")
         return array
+
+    def codes(self, values: Array) -> Array:
+        """Quantize real values as the model expects them."""
+        assert self.quantization
+        (scale, zero_point), ends = self.quantization, np.iinfo(self.dtype)
+        return np.asarray((np.rint(values / np.float32(scale)) + zero_point).clip(ends.min, ends.max), self.dtype)
 
     def check_shape(self, shape: tuple[int, ...], source: str, first: int) -> None:
         wanted = self.shape
@@ -67,7 +83,7 @@ class Signature:
     @classmethod
     def of(cls, model: Model) -> "Signature":
         scope = Scope(model)
-        inputs = tuple(_input(model, value) for value in scope.input_values)
+        inputs = tuple(_input(scope, value) for value in scope.input_values)
         one_by_one = any(traits(node, any_domain=True).batch_range for _, node in scope.walk())
         return cls(inputs=inputs, one_by_one=one_by_one, tokens=TokenInputs.find(scope))
 
@@ -76,6 +92,27 @@ class Signature:
         if self.tokens and not self.tokens.has_rows:
             return self.tokens.batch or 1
         return next((input.shape[0] for input in self.inputs if input.shape and input.shape[0]), None)
+
+    @property
+    def picture(self) -> Input | None:
+        """The one input that is left if those that follow from a picture's size are filled in, if it can be a picture."""
+        rest = [input for input in self.inputs if input.name not in _FROM_SIZE]
+        return rest[0] if len(rest) == 1 and (rest[0].shape is None or len(rest[0].shape) in (3, 4)) else None
+
+    def with_sizes(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        """Fill in the inputs that follow from the pictures' size, so that boxes come in pixels of the model's input."""
+        missing = [input for input in self.inputs if input.name not in inputs]
+        if not missing or self.picture is None:
+            return inputs
+        pictures, filled = inputs[self.picture.name], dict(inputs)
+        if (size := picture_size([pictures])) is None:
+            raise InputError(f"The data has no array for the input {missing[0]}. Name it as the model does.")
+        for input in missing:
+            declared = input.shape or ()
+            entry = _FROM_SIZE[input.name](*(declared[1:] if len(declared) == 3 and all(declared[1:]) else size))
+            rows = np.repeat(np.asarray(entry, input.dtype)[None], len(pictures) if pictures.ndim == 4 else 1, 0)
+            filled[input.name] = rows[0] if len(declared) == rows.ndim - 1 else rows
+        return filled
 
     def shared_with(self, reference: "Signature") -> "Signature":
         """A signature whose batches suit both models."""
@@ -102,13 +139,14 @@ class Signature:
     def name_arrays(self, arrays: Mapping[str, Any], source: str) -> dict[str, Any]:
         """Pick each input's array by name. A lone array needs no name if the model has one input, or reads tokens.
 
-        Inputs that follow from the tokens may be absent, here and in the result.
+        Inputs that follow from the tokens or from a picture's size may be absent, here and in the result.
         """
         if len(arrays) == len(self.inputs) == 1:
             return {self.inputs[0].name: next(iter(arrays.values()))}
-        if self.tokens and len(arrays) == 1 and all(input.name not in arrays for input in self.inputs):
-            arrays = {self.tokens.ids: next(iter(arrays.values()))}
-        optional = self.tokens.companions if self.tokens else {}
+        main = self.tokens.ids if self.tokens else self.picture and self.picture.name
+        if main and len(arrays) == 1 and all(input.name not in arrays for input in self.inputs):
+            arrays = {main: next(iter(arrays.values()))}
+        optional = self.tokens.companions if self.tokens else _FROM_SIZE if self.picture else {}
         missing = [input for input in self.inputs if input.name not in arrays and input.name not in optional]
         if missing and self.tokens and self.tokens.ids in arrays:
             raise InputError(
@@ -133,11 +171,36 @@ def is_pictures(shape: tuple[int, ...]) -> bool:
     return len(shape) == 4 and min(shape[1], shape[3]) <= 4 < shape[2]
 
 
-def _input(model: Model, value: ValueInfoProto) -> Input:
-    tensor = value.type.tensor_type
+def pictures_among(inputs: Iterable[Array]) -> Array | None:
+    """Return the first input that holds pictures, as [count, height, width, colours]. A lone one gets a batch axis."""
+    arrays = list(inputs)
+    arrays += [array[None] for array in arrays if array.ndim == 3 and 3 in array.shape[::2]]
+    pictures = next((array for array in arrays if is_pictures(array.shape)), None)
+    return pictures if pictures is None or pictures.shape[1] > 4 else pictures.transpose(0, 2, 3, 1)
+
+
+def picture_size(inputs: Iterable[Array]) -> tuple[int, int] | None:
+    """Return the height and width of the pictures among a batch's inputs, if there are any."""
+    pictures = pictures_among(inputs)
+    return None if pictures is None else (pictures.shape[1], pictures.shape[2])
+
+
+def _input(scope: Scope, value: ValueInfoProto) -> Input:
+    model, tensor = scope.model, value.type.tensor_type
     if not tensor.elem_type:
         raise InputError(f"{model.name}: the input {value.name} is not a tensor. Export the model with tensor inputs.")
     shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
-    return Input(
-        value.name, helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape if tensor.HasField("shape") else None
-    )
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    quantization = _quantization(scope, value.name) if dtype in (np.int8, np.uint8) else None
+    return Input(value.name, dtype, shape if tensor.HasField("shape") else None, quantization)
+
+
+def _quantization(scope: Scope, name: str) -> tuple[float, int] | None:
+    """Return the scale and zero point with which the graph reads an input's codes, if it has one of each."""
+    for inner, node, slot in through_moves(scope, name):
+        if node and slot == 0 and (operator(node) == "DequantizeLinear" or operator(node).startswith("QLinear")):
+            scale = inner.constant(node.input[1])
+            zero_point = inner.constant(node.input[2]) if input_name(node, 2) else np.array(0)
+            if scale is not None and zero_point is not None and scale.size == zero_point.size == 1:
+                return float(scale.item()), int(zero_point.item())
+    return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from faqonnx.data.pictures.boxes import Categories
 from faqonnx.data.signature import Signature
 
 
@@ -45,6 +46,7 @@ class Source:
     files: Sequence[Path] = ()
     class_folders: int | None = None  # set if labels are the places of that many subfolders, with no class list
     listed_classes: int | None = None
+    categories: Categories | None = None  # set if the labels are boxes from files
     length: Callable[[Signature], int | None] | None = None  # it gives None if the samples must be counted
     may_be_endless: bool = False
     is_text: bool = False

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from faqonnx.base.errors import InputError, blame
 from faqonnx.base.weight import Array
-from faqonnx.data.pictures.boxes import read_coco, read_yolo
+from faqonnx.data.pictures.boxes import Categories, numbered_names, read_coco, read_yolo, yolo_names
 from faqonnx.data.pictures.folders import all_pictures, class_names, skipped
 from faqonnx.data.pictures.window import Window
 
@@ -28,6 +28,7 @@ class Annotated:
     label: Callable[[Path, Window], Any]
     label_files: list[Path]
     notes: list[str]
+    categories: Categories | None = None  # of boxes
 
 
 def find_annotations(folder: Path, labels: Path | None, class_list: Path | None) -> Annotated | None:
@@ -44,7 +45,7 @@ def find_annotations(folder: Path, labels: Path | None, class_list: Path | None)
     for place in places:
         if place.is_file():
             return _from_coco(folder, pictures, place, class_list, notes)
-        if found := _from_folder(folder, pictures, place, notes):
+        if found := _from_folder(folder, pictures, place, class_list, notes):
             return found
     if labels is None:
         return None
@@ -63,7 +64,7 @@ def _usual_places(folder: Path) -> list[Path]:
 
 def _from_coco(folder: Path, pictures: list[Path], file: Path, class_list: Path | None, notes: list[str]) -> Annotated:
     """A picture goes by the listed path that shares the longest ending with its own."""
-    listed = read_coco(file, class_names(class_list) if class_list else None)
+    listed, categories = read_coco(file, class_names(class_list) if class_list else None)
     by_name = defaultdict(list)
     for name in listed:
         by_name[PurePosixPath(name).name].append(name)
@@ -89,6 +90,7 @@ def _from_coco(folder: Path, pictures: list[Path], file: Path, class_list: Path 
         label=lambda picture, window: listed[names[picture]].through(window, picture),
         label_files=[file],
         notes=notes,
+        categories=categories,
     )
 
 
@@ -97,7 +99,9 @@ def _shared_ending(picture: Path, name: str) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _from_folder(folder: Path, pictures: list[Path], place: Path, notes: list[str]) -> Annotated | None:
+def _from_folder(
+    folder: Path, pictures: list[Path], place: Path, class_list: Path | None, notes: list[str]
+) -> Annotated | None:
     root, apart = place.resolve(), not folder.resolve().is_relative_to(place.resolve())
     if apart and root.is_relative_to(folder.resolve()):  # masks among the pictures are no samples
         pictures = [picture for picture in pictures if not picture.parent.resolve().is_relative_to(root)]
@@ -108,14 +112,16 @@ def _from_folder(folder: Path, pictures: list[Path], place: Path, notes: list[st
         return {picture: file for picture, file in named if file.is_file() and not file.samefile(picture)}
 
     if texts := beside((".txt",)):
-        notes = [*notes, f"The boxes are those in {place}."]
+        names, names_file = yolo_names(place)
+        notes = [*notes, f"The boxes are those in {place}" + (f", named by {names_file}." if names_file else ".")]
         if bare := len(pictures) - len(texts):
             notes.append(f"{bare:,} of the {len(pictures):,} pictures have no label file, which means no boxes.")
         return Annotated(
             files=pictures,
             label=lambda picture, window: read_yolo(texts.get(picture)).through(window, picture),
-            label_files=list(texts.values()),
+            label_files=[*texts.values(), *filter(None, [names_file])],
             notes=notes,
+            categories=Categories(names, of_model=numbered_names(class_names(class_list) if class_list else [])),
         )
     if not (masks := beside(_MASK_SUFFIXES)):
         return None

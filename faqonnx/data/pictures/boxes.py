@@ -7,12 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
 from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.weight import Array
+from faqonnx.data.pictures.folders import class_names
 from faqonnx.data.pictures.window import Size, Window
 
 _OVERHANG = 0.05  # the share of a picture's side by which a YOLO coordinate may lie outside it
+
+
+@dataclass(frozen=True)
+class Categories:
+    """What the files of a set of boxes say about their class numbers."""
+
+    names: dict[int, str]  # in lower case; empty if the files name none
+    are_ids: bool = False  # COCO's ids only tell classes apart, while YOLO's numbers are places in a list of classes
+    of_model: dict[int, str] = field(default_factory=dict)  # the model's names, if --classes gives them
 
 
 @dataclass(frozen=True)
@@ -70,13 +81,46 @@ def _yolo_row(numbers: list[float]) -> tuple[float, ...]:
         raise ValueError(f"its class is {kind:g}")
     if outside := [value for value in rest if not -_OVERHANG <= value <= 1 + _OVERHANG]:
         raise ValueError(f"{outside[0]:g} is not from 0 to 1")
+    if len(rest) > 6 and _may_be_keypoints(np.reshape(rest, (-1, 2))):
+        raise ValueError("it may be a box with keypoints as well as an outline")
     if len(rest) > 4:
         return kind, min(rest[::2]), min(rest[1::2]), max(rest[::2]), max(rest[1::2])
     x, y, width, height = rest
     return kind, x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
-def read_coco(file: Path, names: list[str] | None = None) -> dict[str, LabelledBoxes]:
+def _may_be_keypoints(pairs: Array) -> bool:
+    """The later points lie in the box that the first four numbers make, and its size would be a far spike of an outline."""
+    centre, size, others = pairs[0], pairs[1], np.delete(pairs, 1, 0)
+    is_spike = np.abs(size - others.mean(0)).max() > 3 * np.ptp(others, axis=0).max()
+    return bool(is_spike and (np.abs(others - centre) <= size / 2).all())
+
+
+def yolo_names(labels: Path) -> tuple[dict[int, str], Path | None]:
+    """Return the names of the classes in a folder of YOLO files, and the file that lists them, if there is one.
+
+    Labelling tools put that file in the folder, beside it, or above `train/labels` and `labels/train`.
+    """
+    for folder in (labels, *labels.resolve().parents[:2]):
+        for file in (folder / name for name in ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")):
+            if not file.is_file():
+                continue
+            remedy = "Give a UTF-8 file with a class on each line, or YAML whose `names` lists the classes."
+            with blame(f"Cannot read the class names in {file}", remedy, Exception):
+                names = yaml.safe_load(file.read_bytes())["names"] if file.suffix == ".yaml" else class_names(file)
+                return numbered_names(names), file
+    return {}, None
+
+
+def numbered_names(names: Any) -> dict[int, str]:
+    """Turn a list of names, or a dict of them by their numbers, into the form in which names are compared."""
+    if not isinstance(names, list | dict):
+        raise TypeError("the names are neither a list nor a table")
+    pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    return {int(number): str(name).strip().casefold() for number, name in pairs}
+
+
+def read_coco(file: Path, names: list[str] | None = None) -> tuple[dict[str, LabelledBoxes], Categories]:
     """Return each picture's boxes by its file name. With the model's class `names`, categories are numbered by those."""
     remedy = (
         "Give COCO JSON: `images` with id, file_name, width and height, and `annotations` with image_id, category_id"
@@ -92,22 +136,24 @@ def read_coco(file: Path, names: list[str] | None = None) -> dict[str, LabelledB
             raise ValueError("two of its images have the same id or file_name")
         if orphans := by_picture.keys() - set(ids):
             raise ValueError(f"no image has the id {orphans.pop()!r}")
-        numbers = _class_numbers(content, names, file)
-        categories = [] if names else sorted(numbers)
-        return {
+        used = {int(annotation["category_id"]) for annotation in content["annotations"]}
+        listed = {int(each["id"]): each.get("name") for each in content.get("categories", [])}
+        named = numbered_names({number: name for number, name in listed.items() if name is not None})
+        if names is None:
+            numbers, categories = {number: number for number in used}, sorted(used | listed.keys())
+        else:
+            if unknown := sorted(named.get(each, str(each)) for each in used if named.get(each) not in names):
+                raise InputError(
+                    f"{file} has boxes of {listing(unknown)}, which --classes lacks. Spell the names alike."
+                )
+            numbers, categories = {number: names.index(named[number]) for number in used}, []
+        boxes = {
             image["file_name"].replace("\\", "/"): _coco_boxes(image, by_picture[image["id"]], numbers, categories)
             for image in content["images"]
         }
-
-
-def _class_numbers(content: dict[str, Any], names: list[str] | None, file: Path) -> dict[int, int]:
-    used = {int(annotation["category_id"]) for annotation in content["annotations"]}
-    listed = {int(category["id"]): str(category.get("name")).casefold() for category in content.get("categories", [])}
-    if names is None:
-        return {number: number for number in used | listed.keys()}
-    if unknown := sorted(listed.get(number, str(number)) for number in used if listed.get(number) not in names):
-        raise InputError(f"{file} has boxes of {listing(unknown)}, which --classes lacks. Spell the names alike.")
-    return {number: names.index(listed[number]) for number in used}
+        if names is None:
+            return boxes, Categories(named, are_ids=True)
+        return boxes, Categories(numbered_names(names), of_model=numbered_names(names))
 
 
 def _coco_boxes(
