@@ -30,7 +30,6 @@ def convert(
 ) -> None:
     """Rewrite a quantized model for one faulty chip."""
     output = output or model.parent / f"{model.stem}.{faultmap.stem}.onnx"
-    settings["protect"] = settings["protect"] or ()
     with progress_bar() as progress:
         result = faqonnx.convert(model, faultmap, output, progress=progress, **settings)
     present(result, as_json, reports)

@@ -24,7 +24,6 @@ from .output import present, progress_bar
 @options.as_json
 def quantize(model: Path, data: str, as_json: bool, **settings: Any) -> None:
     """Quantize a float model, ready for convert. With --faultmap, quantize it for that chip."""
-    settings["protect"] = settings["protect"] or ()
     with progress_bar() as progress:
         result = faqonnx.quantize(model, data, progress=progress, **settings)
     present(result, as_json)

@@ -24,10 +24,14 @@ class Options:
 
 
 def public(*groups: type[Options]) -> Callable[[Callable[Parameters, Returned]], Callable[Parameters, Returned]]:
-    """Mark a public function that takes its own parameters and these groups. Any other keyword is an InputError."""
+    """Mark a public function that takes its own parameters and these groups.
+
+    Any other keyword is an InputError. None stands for a parameter's default, if it has one.
+    """
 
     def decorate(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-        parameters = inspect.signature(function).parameters.values()
+        signature = inspect.signature(function)
+        parameters = signature.parameters.values()
         known = [each.name for each in parameters if each.kind != each.VAR_KEYWORD]
         known += [each.name for group in groups for each in fields(group)]
 
@@ -38,7 +42,11 @@ def public(*groups: type[Options]) -> Callable[[Callable[Parameters, Returned]],
                     near = get_close_matches(name, known, 1)
                     remedy = f"Did you mean {near[0]}?" if near else f"Its options are {', '.join(known)}."
                     raise InputError(f"{function.__name__}() has no option {name}. {remedy}")
-            return function(*arguments, **keywords)
+            call = signature.bind(*arguments, **keywords)
+            for each in parameters:
+                if each.default is not each.empty and call.arguments.get(each.name) is None:
+                    call.arguments[each.name] = each.default
+            return function(*call.args, **call.kwargs)
 
         return checked
 
