@@ -1,5 +1,6 @@
 """The inner loop of the block solver, which numba compiles when it first runs and then keeps."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numba
@@ -38,7 +39,7 @@ class Block(NamedTuple):
     importance: Array  # [size]
 
 
-@numba.njit(nogil=True, fastmath=True, cache=True, error_model="numpy")
+@numba.njit(nogil=True, fastmath=True, error_model="numpy")
 def round_block(rows: Rows, block: Block, centres: Array, aims: Array, gains: Array, shifts: Array) -> None:
     """Round one block of each row under several trial scales and zero points, and keep the best if it beats `losses`.
 
@@ -90,6 +91,10 @@ def round_block(rows: Rows, block: Block, centres: Array, aims: Array, gains: Ar
                 for k in range(size):
                     codes[n, first + k] = tried[k, best]
                     errors[n, first + k] = (tried[k, best] - zero[best]) * scale[best] - targets[n, first + k]
+
+
+with suppress(RuntimeError):  # no folder can be written, so each process compiles it anew
+    round_block.enable_caching()
 
 
 @numba.njit(fastmath=True)
