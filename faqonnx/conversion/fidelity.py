@@ -17,7 +17,7 @@ from faqonnx.evaluation.tasks.task import Example, named_outputs
 from faqonnx.graph.model import Model
 from faqonnx.graph.weights.network import Network
 from faqonnx.runtime.exact import Change
-from faqonnx.runtime.outputs import RealValues
+from faqonnx.runtime.outputs import LEFT_OUT, RealValues
 from faqonnx.runtime.stretches import run_model
 
 _MAX_LOGITS = 1 << 25  # of a decoder, in all samples that are compared
@@ -40,7 +40,7 @@ class Baseline:
 
     @classmethod
     def of(cls, original: Model, batches: Sequence[Batch], *, synthetic: bool = False) -> "Baseline":
-        return cls(list(batches), run_model(original, [batch.inputs for batch in batches], caches=False), synthetic)
+        return cls(list(batches), run_model(original, [batch.inputs for batch in batches]), synthetic)
 
     @classmethod
     def made_up(cls, network: Network) -> "Baseline | None":
@@ -64,9 +64,14 @@ class Baseline:
     def compare(self, model: Model, options: TaskOptions, change: Change | None = None) -> Likeness:
         """`change` gives layers other codes than the model stores, such as those that a chip reads."""
         real, batches = RealValues(model), [replace(batch, labels=None) for batch in self.batches]
+        found = run_model(model, self.feeds, change, caches=False)
+        without_caches = [
+            [LEFT_OUT if own is LEFT_OUT else theirs for own, theirs in zip(found[0], outputs, strict=True)]
+            for outputs in self.outputs
+        ]
         ours, expected = (
             [named_outputs(model, batch, real(outputs)) for batch, outputs in zip(batches, side, strict=True)]
-            for side in (run_model(model, self.feeds, change, caches=False), self.outputs)
+            for side in (found, without_caches)
         )
         scores = Scores(task := choose_task(Example(model, batches[0], expected[0], options)))
         for batch, outputs, reference in zip(batches, ours, expected, strict=True):

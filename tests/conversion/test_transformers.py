@@ -194,7 +194,7 @@ def plain_attention():
     return graph.model(graph.MatMul(joined, graph.dequantized(32, 8)))
 
 
-@pytest.mark.parametrize(("build", "sizes"), [(in_blocks, [16] * 2 + [32] * 3), (plain_attention, [8] * 4)])
+@pytest.mark.parametrize(("build", "sizes"), [(in_blocks, [32] * 3), (plain_attention, [8] * 4)])
 def test_channels_swap_within_heads_and_blocks_and_no_output_changes(build, sizes):
     network, x = find_network(Model.load(build())), np.random.default_rng(0).normal(size=(2, 5, 32)).astype("f4")
     renumbering = Renumbering.identity(channels := find_channels(network))
@@ -257,3 +257,8 @@ def test_a_hidden_layer_is_reordered_through_reshapes_of_unknown_size():
     hidden = graph.Gelu(graph.MatMul(graph.input("n", "tokens", 8), graph.dequantized(8, 24)), **CONTRIB)
     model = graph.model(graph.Gemm(graph.Reshape(hidden, [-1, 24]), graph.dequantized(24, 4)))
     assert list(map(len, find_channels(find_network(Model.load(model))).groups)) == [24]
+
+
+def test_the_block_solver_loads_where_no_cache_folder_can_be_written():
+    no_folder = "import numba.core.caching as c; c.CacheImpl._locator_classes = []"
+    subprocess.run([sys.executable, "-c", f"{no_folder}; import faqonnx.conversion.methods.block_rounding"], check=True)

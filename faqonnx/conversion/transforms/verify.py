@@ -26,7 +26,6 @@ from faqonnx.graph.model import Model
 from faqonnx.graph.scope import attribute, operator
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network, find_network
-from faqonnx.runtime.exact import Change
 from faqonnx.runtime.stretches import run_model
 
 Outputs = list[list[Array]]  # for each batch, each of the model's outputs
@@ -89,7 +88,7 @@ class _Check:
     def __init__(self, network: Network, batches: Sequence[dict[str, Array]], expected: Outputs | None) -> None:
         self.network, self.batches, self.model = network, batches, _seeded(network)
         if expected is None or self.model is not network.model:
-            expected = _run(self.model, batches)
+            expected = run_model(self.model, batches)
         self._expected = {0: expected}  # by trial; trial 0 is not nudged
         values = [np.concatenate([_numbers(batch) for batch in output]) for output in zip(*expected, strict=True)]
         self._visible = [not output.size or bool(np.isfinite(output).any()) for output in values]
@@ -115,9 +114,9 @@ class _Check:
         directions: dict[int, Array] = {}  # for each output under suspicion, the sum of its unit differences so far
         for trial in range(_TRIALS + 1):
             if trial not in self._expected:
-                self._expected[trial] = _run(self.model, self.batches, partial(_nudged, trial, None))
+                self._expected[trial] = run_model(self.model, self.batches, partial(_nudged, trial, None))
             try:
-                outputs = _run(copy.model, self.batches, partial(_nudged, trial, renumbering) if trial else None)
+                outputs = run_model(copy.model, self.batches, partial(_nudged, trial, renumbering) if trial else None)
             except InputError:  # the original does run
                 return True
             pairs = list(zip(zip(*outputs, strict=True), zip(*self._expected[trial], strict=True), strict=True))
@@ -202,8 +201,3 @@ def _numbers(output: Any) -> Array:
     if values.dtype.kind in "OUS":
         return np.array([zlib.crc32(str(text).encode()) for text in values], np.float64)
     return values.astype(np.float64)
-
-
-def _run(model: Model, batches: Sequence[dict[str, Array]], change: Change | None = None) -> Outputs:
-    """A decoder's caches are left out, since they hold its attention's values in the new order."""
-    return run_model(model, batches, change, caches=False)

@@ -13,6 +13,9 @@ from faqonnx.graph.operators import traits
 from faqonnx.graph.scope import Scope, attribute, input_name, operator
 
 _VALUES = 2  # the slot of a fused attention
+# The inputs of each fused attention that hold nothing for each channel of the values: queries, keys, masks, lengths
+# and positions. Any other, such as a cache, a bias or the scales of a quantized cache, needs the channels in their order.
+_APART_FROM_VALUES = {"GroupQueryAttention": (0, 1, 5, 6, 7, 8, 9, 10, 11), "MultiHeadAttention": (0, 1, 4, 5)}
 _PLAIN_PATH = ["Reshape", "Transpose", "MatMul", "Transpose", "Reshape"]  # from the values to the result
 
 
@@ -21,7 +24,7 @@ def through_fused_heads(state: TrackingState, node: NodeProto) -> Tracked:
     queries = attribute(node, "num_heads")
     heads, is_packed = attribute(node, "kv_num_heads") or queries, not input_name(node, _VALUES)
     values = state.tracked.get(node.input[0 if is_packed else _VALUES])
-    if values is None or values.axis != -1 or values.flat or not _has_only_own_cache(state.scope, node):
+    if values is None or values.axis != -1 or values.flat or not _keeps_values_to_itself(state.scope, node):
         raise Pinned
     size = len(values.numbers) // (queries + 2 * heads if is_packed else heads)
     numbers = values.numbers[-heads * size :]
@@ -72,14 +75,16 @@ def _head_size(state: TrackingState, reshape: NodeProto, width: int) -> int | No
     return size if size and width % size == 0 else None
 
 
-def _has_only_own_cache(scope: Scope, node: NodeProto) -> bool:
-    """The cache holds values in the new order, so no other model file may fill or read it, and no bias may be added.
-
-    Exports with GroupQueryAttention have one file for the prompt and the tokens after it. Others may have two.
-    """
-    if operator(node) == "GroupQueryAttention":
-        return all(use.node is None for name in node.output[1:] if name for use in scope.users(name))
-    return bool(input_name(node, _VALUES)) and not any([input_name(node, 3), *node.input[6:], *node.output[1:]])
+def _keeps_values_to_itself(scope: Scope, node: NodeProto) -> bool:
+    """Whether the values meet no other input, and reach no cache. Another model file may fill or read a cache."""
+    slots = {slot for slot, name in enumerate(node.input) if name} - {_VALUES}
+    is_read = any(scope.users(name) for name in node.output[1:] if name)
+    may_be_packed = operator(node) == "GroupQueryAttention"  # the other packs its inputs head by head
+    return (
+        slots.issubset(_APART_FROM_VALUES[operator(node)])
+        and not is_read
+        and (may_be_packed or bool(input_name(node, _VALUES)))
+    )
 
 
 def _only_layers_read(scope: Scope, name: str) -> bool:
