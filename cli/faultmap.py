@@ -26,6 +26,13 @@ cell_bits = click.option(
 )
 
 
+tested = click.option(
+    "--tested",
+    type=click.Choice(["zeros", "ones", "both"]),
+    help="State that these values were written to every bit, or cannot fail, where no log shows it.",
+)
+
+
 def word(text: str) -> int:
     if not re.fullmatch(r"\d|0x[\da-f]+|0b[01]+", text, re.IGNORECASE):
         raise click.BadParameter(f"{text} does not name its radix. Write it as 0x55 or 0b01010101.")
@@ -44,7 +51,7 @@ def faultmap() -> None:
 @click.option(
     "--cluster", type=click.Choice(["row", "column", "bitline"]), help="Put all faults into a few such lines."
 )
-@click.option("--density", default=0.5, show_default=True, help="The share of a faulty line's bits that are stuck.")
+@click.option("--density", type=float, help="The share of a faulty line's bits that are stuck.  [default: 0.5]")
 @click.option("--polarity", type=click.Choice([0, 1]), help="Stick every bit at this value, as undervolting does.")
 @cell_bits
 @click.option(
@@ -83,6 +90,7 @@ def generate(output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     help="Of a log with several voltages, take this one, `all`, or `each` into a map of its own.",
 )
 @cell_bits
+@tested
 @saving
 def import_log(log: Path, output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     """Read a memory tester's log or dump."""
@@ -97,11 +105,12 @@ def import_log(log: Path, output: Path, force: bool, as_json: bool, **settings: 
 
 @faultmap.command()
 @click.argument("chips", nargs=-1, required=True, type=options.FILE)
+@tested
 @saving
-def merge(chips: tuple[Path, ...], chip_id: str | None, output: Path, force: bool, as_json: bool) -> None:
+def merge(chips: tuple[Path, ...], output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     """Join several tests of one chip."""
     check_output(output, force=force, inputs=chips)
-    _save(faqonnx.merge_faultmaps(chips, chip_id=chip_id), output, force, as_json)
+    _save(faqonnx.merge_faultmaps(chips, **settings), output, force, as_json)
 
 
 @faultmap.command()
@@ -111,6 +120,8 @@ def merge(chips: tuple[Path, ...], chip_id: str | None, output: Path, force: boo
 @options.as_json
 def show(chip: Path, output: Path | None, force: bool, as_json: bool) -> None:
     """Print the fault rates by bit and polarity."""
+    if force and not output:
+        raise click.UsageError("--force has no effect, since nothing is written. Add -o, or leave it out.")
     loaded = faqonnx.FaultMap.load(chip)
     if output:
         check_output(output, force=force, inputs=[chip])

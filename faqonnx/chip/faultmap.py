@@ -12,6 +12,7 @@ from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.files import PathLike, check_output, written_whole
 from faqonnx.base.results import Result
 from faqonnx.base.weight import Array
+from faqonnx.chip.written import MAX_WORD_BYTES, Written
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 28
@@ -33,6 +34,7 @@ class FaultMap(Result):
     voltage: float | None = None  # in volts, at which the chip was tested
     cell_bits: int | None = None  # set for a crossbar, where each byte is one cell and its low bits are the level
     joined: tuple[str, ...] = field(default=(), repr=False)  # the digests of maps of which this one has every fault
+    written: Written | None = field(default=None, repr=False)  # what the test wrote, if the map was imported
 
     def __post_init__(self) -> None:
         source = str(self.path or "The fault map")
@@ -73,7 +75,8 @@ class FaultMap(Result):
         with blame(f"Cannot read the voltage or cell_bits of {path}", "Save each as one number.", ValueError):
             voltage = round(float(_scalar(arrays["voltage"], "voltage")), 6) if "voltage" in arrays else None
             cell_bits = int(_scalar(arrays["cell_bits"], "cell_bits")) if "cell_bits" in arrays else None
-        return cls(arrays["stuck0"].read(), arrays["stuck1"].read(), chip_id, path, voltage, cell_bits)
+        written = _written(arrays["written"]) if "written" in arrays else None
+        return cls(arrays["stuck0"].read(), arrays["stuck1"].read(), chip_id, path, voltage, cell_bits, written=written)
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the fault map as an .npz file. An existing file is replaced only with `force`."""
@@ -81,12 +84,38 @@ class FaultMap(Result):
         arrays = {"stuck0": self.stuck0, "stuck1": self.stuck1, "version": np.array(FORMAT_VERSION)}
         optional = {"chip_id": self.chip_id, "voltage": self.voltage, "cell_bits": self.cell_bits}
         arrays |= {name: np.array(value) for name, value in optional.items() if value}
+        if self.written:
+            arrays["written"] = self.written.masks
         with written_whole(path) as file:
             np.savez_compressed(file, allow_pickle=False, **arrays)
 
     @property
     def name(self) -> str:
         return self.chip_id or (self.path.stem if self.path else "chip")
+
+    @property
+    def imported(self) -> bool:
+        """Whether the map is known to come from a tester's log, and so to be of real hardware."""
+        return self.written is not None
+
+    @property
+    def untested(self) -> list[str]:
+        """Which of "zeros" and "ones" an imported map's tests are not known to have written to every bit."""
+        return self.written.missing(self.cell_bits or 8) if self.written else []
+
+    @property
+    def untested_problem(self) -> str:
+        """A clause that says which faults the map may lack and what to do, or nothing if both values were tested."""
+        if not self.untested:
+            return ""
+        stuck_at, tested = {"zeros": ("1", "zeros"), "ones": ("0", "ones")}.get(
+            "".join(self.untested), ("0 or 1", "both")
+        )
+        return (
+            f"the test of {self.name} is not known to have written {' and '.join(self.untested)} to every bit, so bits"
+            f" stuck at {stuck_at} may be unseen. Join a retest with the opposite pattern by `faqonnx faultmap merge`. If"
+            f" they were tested or cannot fail, state that with --tested {tested} on `faultmap import` or `faultmap merge`"
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -120,7 +149,7 @@ class FaultMap(Result):
     def json_keys(self) -> dict[str, Any]:
         rows, columns = self.shape
         return {"chip": self.name, "rows": rows, "columns": columns, "sha256": self.digest} | self.named(
-            "stuck_bits", "stuck_by_bit", "rate", "voltage", "cell_bits"
+            "stuck_bits", "stuck_by_bit", "rate", "voltage", "cell_bits", "imported", "untested"
         )
 
 
@@ -144,6 +173,17 @@ def _check_masks(source: str, stuck0: Array | StoredArray, stuck1: Array | Store
         shapes = f"stuck0 is {list(stuck0.shape)} but stuck1 is {list(stuck1.shape)}"
         raise InputError(f"{source}: {shapes}. Give both the shape of the buffer.")
     check_buffer(*stuck0.shape)
+
+
+def _written(array: StoredArray) -> Written:
+    if (
+        array.dtype != np.uint8
+        or len(array.shape) != 2
+        or array.shape[0] != 2
+        or not 0 < array.shape[1] <= MAX_WORD_BYTES
+    ):
+        raise InputError(f"{array.path}: `written` is not uint8 [2, bytes of a word]. Import the log again.")
+    return Written(array.read())
 
 
 def _scalar(array: StoredArray, name: str) -> str:

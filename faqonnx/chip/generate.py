@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Literal
 
 import numpy as np
@@ -12,6 +14,7 @@ from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.faultmap import FaultMap, check_buffer
+from faqonnx.chip.written import Tested, Written
 
 Cluster = Literal["row", "column", "bitline"]
 _HIGH_CELLS = 1.75 / (1.75 + 9.04)
@@ -25,7 +28,7 @@ def generate_faultmap(
     rows: int = 256,
     columns: int = 256,
     cluster: Cluster | None = None,
-    density: float = 0.5,
+    density: float | None = None,
     polarity: int | None = None,
     cell_bits: int | None = None,
     high_share: float | None = None,
@@ -35,7 +38,7 @@ def generate_faultmap(
     """Make a random chip. As in the FAQ paper, each bit is stuck with probability `rate`, at 0 or 1 with equal odds.
 
     With `cluster`, the same share of bits is stuck, but they lie in a few rows, columns or bit lines, and make up about
-    `density` of each. With `polarity`, all of them are stuck at that value.
+    `density` of each, by default half. With `polarity`, all of them are stuck at that value.
 
     With `cell_bits` it is a crossbar, and `rate` is the share of its cells that are stuck at the lowest or the highest
     level. `high_share` of the faults are high or 1: by default half, or in a crossbar 1.75 in 10.79, as is usually measured.
@@ -44,6 +47,9 @@ def generate_faultmap(
         raise InputError(f"The fault rate {rate} is not a probability. Give a number from 0 to 1: 0.04 is 4%.")
     if seed < 0:
         raise InputError(f"The seed {seed} is negative. Give a whole number from 0 up.")
+    if density is not None and not cluster:
+        raise InputError("--density is that of a cluster's lines, and has no effect without them. Add --cluster.")
+    density = 0.5 if density is None else density
     if not 0 < density <= 1 or polarity not in (None, 0, 1) or cluster not in (None, "row", "column", "bitline"):
         raise InputError(
             "Give a density above 0 and up to 1, a polarity of 0 or 1, and row, column or bitline as the cluster."
@@ -75,14 +81,18 @@ def generate_faultmap(
 
 
 @public()
-def merge_faultmaps(faultmaps: Sequence[FaultMap | PathLike], *, chip_id: str | None = None) -> FaultMap:
+def merge_faultmaps(
+    faultmaps: Sequence[FaultMap | PathLike], *, tested: Tested | None = None, chip_id: str | None = None
+) -> FaultMap:
     """Join several tests of one chip into a map that has every fault that any of them found.
 
-    If all have a voltage, it gets the lowest.
+    If all have a voltage, it gets the lowest. It is imported if any of them is, and has the values that they wrote.
+    `tested` states that zeros, ones or both were also written to every bit, or cannot fail.
     """
     if not faultmaps:
         raise InputError("There is nothing to merge. Give at least one fault map.")
     merged, names, voltages, digests = FaultMap.load(faultmaps[0]), set(), [], []
+    records: list[tuple[float | None, Written]] = []
     for source in faultmaps:
         test = FaultMap.load(source)
         where = str(test.path or test.name)
@@ -99,9 +109,18 @@ def merge_faultmaps(faultmaps: Sequence[FaultMap | PathLike], *, chip_id: str | 
         names |= {test.chip_id} if test.chip_id else set()
         voltages.append(test.voltage or 0)
         digests += [test.digest, *test.joined]
+        if test.written:
+            records.append((test.voltage, test.written))
     if len(names) > 1 and not chip_id:
         raise InputError(
             f"The maps are of different chips: {listing(sorted(names))}. If they are one, name it with --chip-id."
         )
+    if tested and not records:
+        raise InputError("--tested has no effect, since none of these maps records what was written. Leave it out.")
+    # A bit that held a value at a higher voltage may not hold it at the lowest.
+    lowest = min(filter(None, voltages), default=None)
+    counted = (written for voltage, written in records if voltage in (None, lowest))
+    if records:
+        merged = replace(merged, written=reduce(or_, counted, Written.everywhere(tested)))
     name = chip_id or next(iter(names), None)
     return replace(merged, chip_id=name, voltage=min(voltages) or None, joined=tuple(dict.fromkeys(digests)))

@@ -33,7 +33,7 @@ class FaultAwareRound(nn.Module):
         """Return the integer codes that the chip computes with for these real ones."""
         values, format = real.detach().float().cpu().numpy(), self.cells.format
         if self._project:
-            return self._project(values)
+            return self.cells.settled(self._project(values))
         return self.cells.read_back(np.rint(values).clip(format.low, format.high).astype(format.dtype))
 
     def forward(self, real: Tensor) -> Tensor:

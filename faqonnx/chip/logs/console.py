@@ -51,6 +51,7 @@ class ConsoleLog:
     address_unit: AddressUnit | None
     first_fault: str = ""  # the text of its line
     is_console: bool = True
+    shows_patterns: bool = True
 
     @classmethod
     def find(cls, settings: ImportSettings) -> "ConsoleLog | None":

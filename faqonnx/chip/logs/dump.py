@@ -8,6 +8,7 @@ from faqonnx.base.errors import InputError, blame
 from faqonnx.base.weight import Array
 from faqonnx.chip.logs.hextext import read_hex_text
 from faqonnx.chip.logs.records import ImportSettings, Reading
+from faqonnx.chip.written import Written
 
 _SAMPLE_BYTES = 1 << 16
 _TEXT_BYTES = bytes(range(32, 127)) + b"\t\r\n"
@@ -33,6 +34,7 @@ def read_dump(settings: ImportSettings, reading: Reading) -> Array:
     if pattern >> word_bits:
         raise pattern_too_wide(pattern, word_bits)
     expected = np.frombuffer(pattern.to_bytes(word_bits // 8, settings.byte_order), np.uint8)
+    reading.written = Written.of_pattern(expected.tobytes())
     read = content.reshape(-1, len(expected))
     masks = np.empty((2, *read.shape), np.uint8)
     np.bitwise_and(read, ~expected, out=masks[1])

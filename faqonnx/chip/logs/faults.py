@@ -10,6 +10,7 @@ from faqonnx.base.weight import Array
 from faqonnx.chip.logs.columns import DATA_ROLES
 from faqonnx.chip.logs.numbers import NumberReader, split_number
 from faqonnx.chip.logs.records import AddressUnit, Chunk, Log, Reading, chunks
+from faqonnx.chip.written import Written
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,10 @@ class _FaultReader:
 
     def stuck_bytes(self) -> Iterator[_StuckBytes]:
         self.reading.address_unit = self.unit
+        if (pattern := self.settings.pattern) is not None:
+            self.reading.written |= Written.of_pattern(
+                pattern.to_bytes(self.settings.word_bytes, self.settings.byte_order)
+            )
         could_count_bytes = True
         for chunk in chunks(self.log, self.reading):
             numbers = {role: self.numbers.parse(chunk, role) for role in chunk.cells}
@@ -86,7 +91,9 @@ class _FaultReader:
             could_count_bytes = could_count_bytes and not (starts // self.steps["address"] % widths).any()
             lines, widest = np.array(chunk.lines), int(widths.max())
             self.reading.word_bits = max(self.reading.word_bits, 8 * widest)
-            for polarity, words in enumerate(self._stuck_words(chunk, numbers, widths)):
+            stuck = self._stuck_words(chunk, numbers, widths)
+            self._record_written(numbers.get("expected"), stuck, starts, widths)
+            for polarity, words in enumerate(stuck):
                 for byte in range(widest):
                     bits = (words >> 8 * byte & 0xFF).astype(np.uint8)
                     rows = np.flatnonzero(bits)
@@ -100,6 +107,24 @@ class _FaultReader:
             if self.settings.base:  # a bus address most often does
                 raise InputError(f"{self.settings.path}: {doubt} Say which with --address-unit byte or word.")
             self.reading.note(f"{doubt} If so, give --address-unit byte.")
+
+    def _record_written(self, expected: Array | None, stuck: tuple[Array, Array], starts: Array, widths: Array) -> None:
+        """Record the values that some rows show. A row's expected word is taken as a pattern that all words were given.
+
+        A list of stuck bits or levels is a test's conclusion: one that is stuck at 0 shows a test of ones, and the reverse.
+        """
+        if {"bit", "level"} & self.log.roles.keys():
+            self.reading.written |= Written.everywhere("ones" if stuck[0].any() else None)
+            self.reading.written |= Written.everywhere("zeros" if stuck[1].any() else None)
+        elif expected is not None and self.log.shows_patterns:
+            for width, offset in set(zip(widths.tolist(), (starts % widths).tolist(), strict=True)):
+                words = expected[(widths == width) & (starts % widths == offset)]
+                for word in (
+                    np.bitwise_and.reduce(words),
+                    np.bitwise_or.reduce(words),
+                ):  # all their zeros, all their ones
+                    pattern = Written.of_pattern(int(word).to_bytes(width, self.settings.byte_order))
+                    self.reading.written |= Written(np.roll(pattern.masks, offset, 1))
 
     def _widths(self, chunk: Chunk) -> Array:
         """Return the width of each row's word in bytes. A console shows it by its digits, and may mix several."""

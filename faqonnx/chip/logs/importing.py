@@ -17,6 +17,7 @@ from faqonnx.chip.logs.faults import read_masks, stuck_levels
 from faqonnx.chip.logs.hextext import looks_like_hex_text
 from faqonnx.chip.logs.records import AddressUnit, ByteOrder, ImportedFaultMap, ImportSettings, Log, Reading
 from faqonnx.chip.logs.table import TableLog, no_columns
+from faqonnx.chip.written import Tested, Written
 
 
 @public()
@@ -36,6 +37,7 @@ def import_faultmap(
     data_radix: int | None = None,
     voltage: str | float | None = None,
     cell_bits: int | None = None,
+    tested: Tested | None = None,
     chip_id: str | None = None,
 ) -> ImportedFaultMap:
     """Read a table of faults, a console's log or a dump. The map's `reading` says how it was read.
@@ -44,6 +46,9 @@ def import_faultmap(
     word that was written everywhere, for a dump or for a log that does not say. If the log has several voltages,
     `voltage` chooses one, or is "all". A dump, or a log that states none, is just marked with it. With `cell_bits`,
     each byte is a crossbar's cell, and a fault is the level that it is stuck at.
+
+    The map records the values that the log shows to have been written. `tested` states that zeros, ones or both were
+    written to every bit, or cannot fail.
     """
     settings = ImportSettings(
         path=Path(log),
@@ -62,7 +67,7 @@ def import_faultmap(
         cell_bits=cell_bits,
     )
     _check(settings)
-    reading = Reading(word_bits=word_bits or 8)
+    reading, stated_values = Reading(word_bits=word_bits or 8), Written.everywhere(tested)
     found = None if dump or settings.path.suffix.lower() == ".bin" else _find_log(settings)
     if pattern is not None and pattern >> (bits := word_bits or (8 if found else 64)):
         raise pattern_too_wide(pattern, bits)
@@ -82,7 +87,10 @@ def import_faultmap(
             "The log states several voltages, so the map is marked with none. Give the supply's with --voltage."
         )
     volts = volts or (stated.pop() if len(stated) == 1 else None)
-    return ImportedFaultMap(stuck0, stuck1, chip_id, voltage=volts, cell_bits=cell_bits, reading=reading)
+    written = reading.written | stated_values
+    return ImportedFaultMap(
+        stuck0, stuck1, chip_id, voltage=volts, cell_bits=cell_bits, written=written, reading=reading
+    )
 
 
 def import_faultmaps(log: PathLike, rows: int, columns: int, **options: Any) -> list[ImportedFaultMap]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 from faqonnx.base.errors import InputError
 from faqonnx.base.results import plain
 from faqonnx.chip.faultmap import FaultMap
+from faqonnx.chip.written import Written
 
 ByteOrder = Literal["little", "big"]
 AddressUnit = Literal["byte", "word"]
@@ -62,6 +63,7 @@ class Reading:
     word_bits: int = 8  # the widest, if they vary
     notes: list[str] = field(default_factory=list)
     voltages: dict[str, list[str]] = field(default_factory=dict, repr=False)  # each supply's values at the faults
+    written: Written = field(default=Written.everywhere(None), repr=False)  # the map keeps it
 
     def skip(self, line: int) -> None:
         self.rows_skipped += 1
@@ -81,6 +83,7 @@ class ImportedFaultMap(FaultMap):
 
     def json_keys(self) -> dict[str, Any]:
         figures: dict[str, Any] = super().json_keys() | plain(self.reading)
+        del figures["written"]  # `untested` says what it means
         return figures
 
 
@@ -92,6 +95,7 @@ class Log(Protocol):
     radices: dict[str, int]  # by role, where the heading or the tester's format says
     address_unit: AddressUnit | None  # likewise
     is_console: bool
+    shows_patterns: bool  # false if the tester is known to write each word only once, with data of its own
 
     def rows(self, reading: Reading) -> Iterator[Row]:
         """Yield the rows that hold a fault, and count the others in `reading`."""

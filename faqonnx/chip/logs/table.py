@@ -31,6 +31,7 @@ class TableLog:
     heading: list[str]  # empty if only --fields names the columns
     heading_line: int  # 0 likewise
     is_console: bool = False
+    shows_patterns: bool = True
 
     @classmethod
     def find(cls, settings: ImportSettings) -> "TableLog | None":

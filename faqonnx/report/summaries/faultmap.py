@@ -31,6 +31,8 @@ def describe_faultmap(chip: "FaultMap") -> Document:
         ("Buffer", "{} x {} ".format(*chip.shape) + (f"cells of {chip.cell_bits} bits" if chip.cell_bits else "bytes")),
         (f"Stuck {unit}", f"{count:,} ({chip.rate:.3%}): {kinds}"),
         *(_reading_facts(reading) if reading else []),
+        ("Values tested", "zeros and ones, in every bit" if chip.imported and not chip.untested else ""),
+        *notes([f"The gate cannot pass this chip yet: {chip.untested_problem}."] if chip.untested else []),
     ]
     rows = [
         [str(bit), *(f"{counts[bit] / chip.stuck0.size:.3%}" for counts in by_polarity)] for bit in range(7, -1, -1)
