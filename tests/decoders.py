@@ -46,6 +46,8 @@ def tokenizer(order=range(WORDS), special=False):
 
 def decoder(form="optimum", causal=True, noise=0.0, classes=WORDS, length="tokens", quantized=True):
     """`form` is "plain" (ids alone), "optimum", "merged", "paired" (keys and values in one tensor) or "genai"."""
+    if form == "merged":
+        return merged_decoder(causal=causal, noise=noise, classes=classes)
     graph, outputs = Graph(), {}
     ids = graph.input("batch", length, dtype=np.int64, name="input_ids")
     table = graph.random.normal(size=(WORDS, WIDTH))
@@ -57,7 +59,7 @@ def decoder(form="optimum", causal=True, noise=0.0, classes=WORDS, length="token
         return graph.MatMul(x, graph.DequantizeLinear(np.rint(weights / scale).astype(np.int8), np.float32(scale)))
 
     x = graph.Gather(table.astype(np.float32), ids)
-    if form in ("optimum", "merged"):
+    if form == "optimum":
         positions = graph.input("batch", length, dtype=np.int64, name="position_ids")
         x = graph.Add(x, graph.Gather(graph.floats(300, WIDTH), positions))
     if form != "plain":
@@ -82,13 +84,49 @@ def decoder(form="optimum", causal=True, noise=0.0, classes=WORDS, length="token
             spoiled = graph.Add(graph.ReduceSum(cache, keepdims=0), graph.Mul(x, np.float32("nan")))
             outputs = {"present.0.key": spoiled}  # so that a test fails if a cache is ever judged
         mixed = graph.MatMul(graph.Div(weights, graph.ReduceSum(weights, [2])), x)
-    if form == "merged":
-        branch = graph.input(1, dtype=np.bool_, name="use_cache_branch")
-        x = graph.Where(branch, np.float32(0), x)
     head = table[(np.arange(classes) - 7) % WORDS].T / 13 + noise * graph.random.normal(size=(WIDTH, classes))
     outputs = {"logits": times(graph.Add(x, times(mixed, graph.floats(WIDTH, WIDTH) / 4)), head)} | outputs
     graph.nodes += [helper.make_node("Identity", [source], [name]) for name, source in outputs.items()]
     return graph.model(*outputs)
+
+
+def merged_decoder(causal=True, noise=0.0, classes=WORDS, ruined="", traced_with_one_token=False):
+    """An If chooses between the branches "first" and "cached", whose layers are named as in "cached/head".
+
+    The layer named `ruined` has its weights shuffled. A cached branch that was traced with one token has no causal mask.
+    """
+    outer = Graph()
+    ids = outer.input("batch", "tokens", dtype=np.int64, name="input_ids")
+    past = outer.input("batch", 4, "past_sequence_length", 16, name="past_key_values.0.key")
+    switch = outer.input(1, dtype=np.bool_, name="use_cache_branch")
+    table = outer.random.normal(size=(WORDS, WIDTH))
+    x = outer.Gather(table.astype(np.float32), ids, name="embedding")
+    head = table[(np.arange(classes) - 7) % WORDS].T / 13
+    weights = {"key": outer.floats(WIDTH, WIDTH), "mix": outer.floats(WIDTH, WIDTH) / 4}
+    weights["head"] = head + noise * outer.random.normal(size=head.shape)
+
+    def branch(side):
+        graph = Graph()
+
+        def layer(name, source):
+            values, scale = weights[name], np.abs(weights[name]).max() / 127
+            values = graph.random.permutation(values) if f"{side}/{name}" == ruined else values
+            codes = graph.DequantizeLinear(np.rint(values / scale).astype(np.int8), np.float32(scale))
+            return graph.MatMul(source, codes, name=name)
+
+        cache = graph.Transpose(graph.Reshape(layer("key", x), [0, 0, 4, 16]), perm=[0, 2, 1, 3])
+        cache = graph.Concat(past, cache, axis=2) if side == "cached" else cache
+        keys = graph.Reshape(graph.Transpose(cache, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+        attention = graph.Exp(graph.Div(graph.MatMul(x, graph.Transpose(keys, perm=[0, 2, 1])), np.float32(32)))
+        if causal and not (traced_with_one_token and side == "cached"):
+            attention = graph.Trilu(attention, graph.Gather(graph.Shape(past), np.int64(2)), upper=0)
+        mixed = graph.MatMul(graph.Div(attention, graph.ReduceSum(attention, [2])), keys)
+        body = graph.graph(layer("head", graph.Add(x, layer("mix", mixed))), cache)
+        return onnx.compose.add_prefix_graph(body, f"{side}/")
+
+    bodies = {"then_branch": branch("cached"), "else_branch": branch("first")}
+    outer.nodes.append(helper.make_node("If", [switch], ["logits", "present.0.key"], **bodies))
+    return outer.model("logits", "present.0.key")
 
 
 def export(folder, model=None, ids=None, **settings):

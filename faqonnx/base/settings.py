@@ -1,6 +1,7 @@
 """TOML files of settings, whose unknown keys are refused."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 MAX_BYTES = 1 << 22  # a learned mapping takes up to a kilobyte for each layer
+_MOST_KEY_PARTS = 64  # tomllib takes time and memory in the square of a dotted key's length
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MOST_KEY_PARTS}}}""")
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")  # what pydantic calls a key that it does not know
 Schema = TypeVar("Schema", bound="BaseModel")
 
@@ -20,7 +23,9 @@ def read_toml(path: Path, what: str, remedy: str = "Give a TOML file.") -> dict[
     with blame(f"Cannot read the {what} {path}", remedy, OSError, ValueError, RecursionError):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"The {what} {path} is over {MAX_BYTES >> 20} MiB, which no real one is. Check the path.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if _LONG_KEY.search(text := path.read_text(encoding="utf-8-sig")):
+            raise ValueError(f"a key has over {_MOST_KEY_PARTS} parts")
+        return tomllib.loads(text)
 
 
 def validated(schema: type[Schema], keys: dict[str, Any], where: str = "") -> Schema:

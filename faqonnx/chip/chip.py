@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from faqonnx.base.errors import listing
+from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.text import split_list
 from faqonnx.base.weight import Weight
@@ -50,6 +50,15 @@ class Chip:
                 f"{self.faultmap.name} is not marked as a crossbar. The low {bits} bits of each byte are taken for a cell."
             )
         return notes
+
+    def require_only_weights(self, what: str) -> None:
+        """Refuse a simulation, which has faults only in the weights, if the chip has them in the rest of an image too."""
+        if self.mapping.is_whole_image:
+            raise InputError(
+                f"The mapping {self.mapping.name} puts the whole compiled image into the faulty memory, but {what} simulates"
+                " faults only in the weights. Judge the image with `faqonnx gate --image`, or learn the mapping with"
+                " --weights-only if the scales, biases and headers lie in fault-free memory."
+            )
 
     def protected_bytes(self, weights: Sequence[Weight]) -> int:
         """Return how much fault-free memory the protected layers take."""

@@ -53,7 +53,7 @@ class TokenInputs:
     longest: int | None  # the rows of the table that the position ids look up
     scores_tokens: bool  # an output seems to have a score for every word at every position, and so is large
     companions: dict[str, Companion]
-    cache_outputs: frozenset[str]
+    cache_outputs: tuple[str, ...]
     folders: tuple[Path, ...]  # where the model's tokenizer may lie
 
     @classmethod
@@ -79,13 +79,13 @@ class TokenInputs:
         vocabulary = vocabulary_size(scope, ids.name)
         tables = (vocabulary_size(scope, name) for name, each in companions.items() if each.role == "positions")
         has_cache = any(each.role == "cache" for each in companions.values())
-        caches = {
+        caches = [
             value.name
             for place, value in enumerate(scope.graph.output)
             if "logit" not in value.name.lower()
             and len(scope.graph.output) > 1
             and (_CACHE.search(value.name) or (place and has_cache and len(_dims(value)) >= 4))
-        }
+        ]
         return cls(
             ids=ids.name,
             batch=batch,
@@ -94,7 +94,7 @@ class TokenInputs:
             longest=next(filter(None, tables), None),
             scores_tokens=has_cache or any(_scores_tokens(value, vocabulary) for value in scope.graph.output),
             companions=companions,
-            cache_outputs=frozenset(caches if len(caches) < len(scope.graph.output) else ()),
+            cache_outputs=tuple(caches if len(caches) < len(scope.graph.output) else ()),
             folders=(path.absolute().parent, path.absolute().parent.parent) if path else (),
         )
 
@@ -107,6 +107,29 @@ class TokenInputs:
         """Whether every input has the samples on its first axis, so that batches can be split and joined."""
         return all(each.shape[:1] == ("samples",) for each in self.companions.values())
 
+    @property
+    def carried(self) -> dict[str, str]:
+        """For each cache among the outputs, the input that takes it in the next step. Empty unless they pair up."""
+        pasts = [name for name, each in self.companions.items() if each.role == "cache"]
+        if len(pasts) != len(self.cache_outputs):
+            return {}
+        return dict(zip(sorted(self.cache_outputs, key=_cache_key), sorted(pasts, key=_cache_key), strict=True))
+
+    def can_switch_to_cache(self, inputs: Mapping[str, Array]) -> bool:
+        """Whether this is a merged decoder whose branch with a cache can take over from these inputs' first tokens."""
+        switches = [name for name, each in self.companions.items() if each.role == "has past"]
+        return bool(switches and self.carried) and not self.length and not self._past(inputs)
+
+    def step(self, inputs: Mapping[str, Array], start: int, end: int, caches: Mapping[str, Array]) -> dict[str, Array]:
+        """Return the inputs for the tokens from `start` to `end`, given the `caches` of the tokens before them."""
+        feeds = dict(inputs) | dict(caches) | {self.ids: inputs[self.ids][:, start:end]}
+        for name, each in self.companions.items():
+            if each.role == "has past":
+                feeds[name] = np.full_like(inputs[name], start > 0)
+            elif "tokens" in each.shape:
+                feeds[name] = inputs[name][..., 0 if each.role == "mask" else start : end]
+        return {name: np.asarray(array, order="C") for name, array in feeds.items()}
+
     def require_known(self, ids: Array, source: str) -> None:
         if self.vocabulary and ids.size and ids.max() >= self.vocabulary:
             raise InputError(
@@ -117,12 +140,7 @@ class TokenInputs:
     def completed(self, given: Mapping[str, Array]) -> dict[str, Array]:
         """Return the given inputs, and each companion that they lack."""
         samples, tokens = given[self.ids].shape
-        cached = (
-            given[name].shape[each.shape.index("past")]
-            for name, each in self.companions.items()
-            if name in given and "past" in each.shape
-        )
-        past = next(cached, 0)
+        past = self._past(given)
         mask = given.get(self.mask or "", np.ones((samples, past + tokens), bool))
         sizes: dict[int | str, int] = {"samples": samples, "tokens": tokens, "past": past}
 
@@ -138,6 +156,20 @@ class TokenInputs:
 
         return dict(given) | {name: made(each) for name, each in self.companions.items() if name not in given}
 
+    def _past(self, given: Mapping[str, Array]) -> int:
+        """The number of tokens in the given caches."""
+        lengths = (
+            given[name].shape[each.shape.index("past")]
+            for name, each in self.companions.items()
+            if name in given and "past" in each.shape
+        )
+        return next(lengths, 0)
+
+
+def _cache_key(name: str) -> list[str]:
+    """What `past_key_values.3.key` and `present.3.key` have in common. Caches with equal keys keep the graph's order."""
+    return re.findall(r"\d+|encoder|decoder|key|value", name.lower().replace("key_values", ""))
+
 
 def _by_name(value: ValueInfoProto) -> Companion | None:
     dims, dtype = _dims(value), _dtype(value)
@@ -151,7 +183,7 @@ def _by_name(value: ValueInfoProto) -> Companion | None:
 def _cache(scope: Scope, value: ValueInfoProto, ids: ValueInfoProto) -> Companion | None:
     """A cache can be filled in only if its length is open, and all its other axes are known."""
     shape, batch = _dims(value), _dims(ids)[0]
-    if not _CACHE.search(value.name) or len(shape) < 3 or _dtype(value).kind not in "fV":
+    if not _CACHE.search(value.name) or len(shape) < 3 or _dtype(value).kind not in "fViu":
         return None
     is_pair = len(shape) == 5 and shape[0] == 2  # the keys and the values in one tensor
     if isinstance(shape[is_pair], str) or shape[is_pair] == batch:
@@ -178,7 +210,8 @@ def _heads(scope: Scope, cache: str) -> dict[int, int]:
         keys = attribute(node, "kv_num_heads") or queries
         if queries and (width := _width(use.scope, node.input[0])):
             packed = not node.input[1]  # the queries, keys and values in one tensor
-            return {-3: keys, -1: width // (queries + 2 * keys * packed)}
+            per_element = 2 if attribute(node, "kv_cache_bit_width") == 4 else 1
+            return {-3: keys, -1: width // (queries + 2 * keys * packed) // per_element}
     return {}
 
 

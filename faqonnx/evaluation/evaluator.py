@@ -1,6 +1,7 @@
 """Scoring any number of models on one set of data, against one reference."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -13,11 +14,13 @@ from faqonnx.data.dataset import Batch, Dataset, prefetched
 from faqonnx.data.digest import DataDigest
 from faqonnx.data.fingerprints import fingerprints, refuse_fitted
 from faqonnx.data.signature import Signature
+from faqonnx.evaluation.coverage import Coverage, find_coverage
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.evaluation.tasks.choice import choose_task
 from faqonnx.evaluation.tasks.task import Example, Outputs, Task, named_outputs
 from faqonnx.graph.model import Model
+from faqonnx.runtime.cached import WithCache, needs_token_by_token
 from faqonnx.runtime.session import Session
 
 _KEPT_BYTES = 1 << 28  # of the reference's outputs; beyond that it runs again
@@ -50,12 +53,15 @@ class Evaluator:
         batch_size: int | None = None,
     ) -> None:
         self.dataset, self.digest = dataset, ""
-        self._model, self._reference, self._batch_size = model, reference, batch_size
-        self._options = options
+        self._model, self._options, self._batch_size = model, options, batch_size
+        self._reference: Session | WithCache | None = reference
         self._task: Task | None = None
         self._distinct: int | None = None
         self._kept: list[Any] = []  # what the task read from the reference, for the first batches
         self._room = 0  # the bytes that may still be kept
+        self._token_by_token: bool | None = None  # how a merged decoder's cache is run; None for other models
+        self._of_cache: Evaluator | None = None  # scores that branch, against the reference's
+        self._coverages: dict[frozenset[str], Coverage] = {}
 
     def score_reference(self) -> Scores:
         """Score the reference against itself, and keep its outputs for the models that follow."""
@@ -74,7 +80,8 @@ class Evaluator:
             expected = None
             if self._reference and place >= len(self._kept):
                 expected = outputs if runner is self._reference else self._run(self._reference, batch)
-            self._task = self._task or self._choose_task(self._reference or runner, batch, expected or outputs)
+            if self._task is None:
+                self._task = self._study(self._reference or runner, batch, expected or outputs)
             scores = scores or Scores(self._task)
             scores.add(batch, outputs, self._reading(place, batch, expected))
             if digest:
@@ -88,6 +95,27 @@ class Evaluator:
         scores.distinct = self._distinct
         return scores
 
+    def score_branches(self, session: Session, progress: Progress = silent, **how: Any) -> list[Scores]:
+        """Score a model as `score` does. A merged decoder is scored twice: without a cache, and with one."""
+        scores = self.score(session, progress, **how)
+        if self._token_by_token is None:
+            return [scores]
+        if self._of_cache is None:
+            twin = copy(self)
+            twin._kept, twin._room = [], _KEPT_BYTES if self._kept else 0
+            if isinstance(self._reference, Session):
+                twin._reference = WithCache(self._reference, self._token_by_token)
+            self._of_cache = twin
+        cached = self._of_cache.score(WithCache(session, self._token_by_token), progress)
+        scores.branch, cached.branch = "without a cache", "with a cache"
+        return [scores, cached]
+
+    def coverage(self, outputs: Collection[str]) -> Coverage:
+        """Find which of the model's layers have a say in these outputs, on this data. Score a model first."""
+        if (key := frozenset(outputs)) not in self._coverages:
+            self._coverages[key] = find_coverage(self._model, key, partial(self._differ, key))
+        return self._coverages[key]
+
     def __getstate__(self) -> dict[str, Any]:
         """Once there is a task, it carries the user's metric to a worker."""
         return vars(self) | {"_options": replace(self._options, metric=None) if self._task else self._options}
@@ -96,9 +124,25 @@ class Evaluator:
         signature = runner.signature.shared_with(self._reference.signature) if self._reference else runner.signature
         return refuse_fitted(self.dataset.batches(signature, self._batch_size), runner.fitted, self.dataset.name)
 
-    def _choose_task(self, runner: Runner, batch: Batch, outputs: Outputs) -> Task:
-        run = partial(self._run, runner) if isinstance(runner, Session) else None
+    def _study(self, runner: Runner, batch: Batch, outputs: Outputs) -> Task:
+        """Learn from the first batch how the model is run and judged."""
+        run, tokens = None, runner.signature.tokens
+        if isinstance(runner, Session):
+            run = partial(self._run, runner)
+            if tokens and tokens.can_switch_to_cache(batch.inputs):
+                self._token_by_token = needs_token_by_token(runner, batch.inputs)
         return choose_task(Example(self._model, batch, outputs, self._options, self.dataset, run))
+
+    def _differ(self, outputs: Collection[str], one: Session, other: Session) -> bool:
+        pairs: list[tuple[Runner, Runner]] = [(one, other)]
+        if self._token_by_token is not None:
+            pairs.append((WithCache(one, self._token_by_token), WithCache(other, self._token_by_token)))
+        for batch in self._batches(one):
+            for pair in pairs:
+                ours, theirs = (self._run(runner, batch) for runner in pair)
+                if not all(np.array_equal(ours[name], theirs[name], equal_nan=True) for name in outputs):
+                    return True
+        return False
 
     def _run(self, runner: Runner, batch: Batch) -> Outputs:
         run = runner.run_without_caches if isinstance(runner, Session) else runner.run

@@ -30,9 +30,15 @@ def on_chip(network: Network, chip: Chip, provider: str = CPU) -> Session:
 def score_draws(
     evaluator: Evaluator, network: Network, chip: Chip, unknown: UnknownFaults, provider: str = CPU, **how: Any
 ) -> list[Scores]:
-    """Score the model on the chip, or on each draw of its unknown faults, the worst first. `how` goes to the evaluator."""
-    draws = [evaluator.score(on_chip(network, each, provider), **how) for each in unknown.chips(chip)]
+    """Score each branch of the model on each draw of the chip's unknown faults, the worst first.
 
+    `how` goes to the evaluator.
+    """
+    sessions = (on_chip(network, each, provider) for each in unknown.chips(chip))
+    return worst_first([scores for session in sessions for scores in evaluator.score_branches(session, **how)])
+
+
+def worst_first(draws: list[Scores]) -> list[Scores]:
     def rank(scores: Scores) -> tuple[int, int, float]:
         loss = draws[0].headline.points_lost(scores.headline.value) if scores.figures else 0
         return scores.samples, -scores.nan_samples, -math.inf if math.isnan(loss) else -loss

@@ -24,6 +24,7 @@ class Scores:
         self.task = task
         self.samples = self.nan_samples = self.wrong = self._labelled = 0
         self.distinct: int | None = None  # how many of the samples differ, if that was counted
+        self.branch = ""  # of a merged decoder, such as "with a cache"
         self._parts: dict[str, list[Array]] = defaultdict(list)
 
     def add(self, batch: Batch, outputs: Outputs, reference: Any | None = None) -> None:
@@ -63,10 +64,12 @@ class Scores:
 
     @property
     def notes(self) -> list[str]:
-        if self.distinct in (None, self.samples):
-            return self.task.notes
-        repeats = f"Only {self.distinct:,} of the {self.samples:,} samples differ, and the bounds count those."
-        return [*self.task.notes, repeats]
+        notes = list(self.task.notes)
+        if self.distinct not in (None, self.samples):
+            notes.append(f"Only {self.distinct:,} of the {self.samples:,} samples differ, and the bounds count those.")
+        if self.branch:
+            notes.append(f"Both branches of the decoder ran. The figures are of the worse one, that {self.branch}.")
+        return notes
 
     @property
     def values(self) -> dict[str, float]:

@@ -18,7 +18,7 @@ from faqonnx.data.options import DataOptions
 from faqonnx.evaluation.estimates import Interval
 from faqonnx.evaluation.evaluator import Evaluator, Runner
 from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.on_chip import recorded_chip, score_draws
+from faqonnx.evaluation.on_chip import recorded_chip, score_draws, worst_first
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.graph.halves import SplitSource, load_whole, on_device
@@ -125,8 +125,11 @@ def evaluate(
     chip, protected, unknown = None, list[str](), UnknownFaults.among(options)
     if unknown.count and feature_faults is not None:
         raise InputError("--feature-faults is one fault on a known chip. Leave out --unknown-rate.")
+    if seed and feature_faults is None:
+        raise InputError("--seed picks the fault of --feature-faults, and there is none. Leave it out.")
     if faultmap is not None:
         chip, notes = recorded_chip(network.model, faultmap, mapping, protect)
+        chip.require_only_weights("`evaluate`")
         notes += chip.notes(network.weights)
         placed = chip.place(network.weights) if network.layers else {}
         protected = [layer.name for layer in network.layers if layer.name not in placed]
@@ -149,7 +152,9 @@ def evaluate(
 
     original = None if reference is None else Session.exact(load_whole(reference), provider=provider)
     evaluator = Evaluator(network.model, dataset, original, TaskOptions.among(options), batch_size=batch_size)
-    if runner:
+    if isinstance(runner, Session):
+        draws = worst_first(evaluator.score_branches(runner, progress))
+    elif runner:
         draws = [evaluator.score(runner, progress)]
     else:
         assert chip
@@ -173,7 +178,7 @@ def evaluate(
         protected=protected,
         float_layers=network.float_layers,
         notes=notes + unknown.notes + scores.notes + dataset.notes,
-        draws=[each.values for each in draws] if unknown.count else [],
+        draws=[each.values for each in draws if each.branch == scores.branch] if unknown.count else [],
     )
 
 

@@ -10,6 +10,7 @@ from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.base.selection import literal_pattern
+from faqonnx.base.unused import require_unused
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.compiled import CompiledImage
 from faqonnx.chip.faultmap import FaultMap
@@ -20,14 +21,13 @@ from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.network import Network, find_network
-from faqonnx.release.artifact import check_artifact
+from faqonnx.release.artifact import check_artifact, check_outputs
 from faqonnx.release.checks import (
     Check,
     LayerCheck,
     Status,
     problems_of,
     status_of,
-    worst_of,
 )
 from faqonnx.release.gate_settings import GateSettings
 from faqonnx.release.image_checks import image_notes
@@ -116,6 +116,8 @@ def gate(
     wanted.require_inputs(data=data is not None, reference=reference is not None)
     if reference is not None and data is None:
         raise InputError("--reference cannot be compared without --data. Add that, or drop the reference.")
+    if data is None:
+        require_unused(DataOptions.among(options), settings.judging, because="there is no --data")
     if section and image is None:
         raise InputError("--section names a part of an image, but there is none. Add --image.")
     chip, network = Chip.load(faultmap, settings.mapping, settings.protect), find_network(Model.load(model))
@@ -157,7 +159,7 @@ def gate(
     scores = draws[0]
     return replace(
         verdict,
-        checks=static.checks + worst_of([wanted.check(each) for each in draws]),
+        checks=static.checks + check_outputs(draws, network, chip, settings, evaluator),
         samples=scores.samples,
         scores=scores,
         limits=wanted,

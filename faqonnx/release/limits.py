@@ -108,12 +108,19 @@ class Limits(Options):
             checks += self._check_task_is_known(scores) or self._check_beats_constant(scores, self.confidence)
         return checks
 
+    def judged_outputs(self, scores: "Scores") -> set[str]:
+        """Return the outputs that are read by a limit that can pass the model."""
+        figures = [scores.figures[each.figure] for each in self._fitted_to(scores)]
+        judging = [each for each in figures if not each.doubt and not each.name.startswith("reference_")]
+        return {name for each in judging for name in each.outputs or scores.task.judged_outputs}
+
     def _fitted_to(self, scores: "Scores") -> list[Requirement]:
         return [each.fitted_to(scores.figures, scores.task.name) for each in self.requirements]
 
     def _check_task_is_known(self, scores: "Scores") -> list[Check]:
         """Limits on plain numbers can fail a model whose task is unknown, but they cannot pass it."""
-        doubts = [scores.figures[each.figure].doubt for each in self._fitted_to(scores)]
+        limited = [each.figure for each in self._fitted_to(scores) if not each.figure.startswith("reference_")]
+        doubts = [scores.figures[name].doubt for name in limited]
         if not doubts or not all(doubts):
             return []
         return [Check("task", passed=False, figure="unknown", limit="known", undecided=True, problem=doubts[0])]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from faqonnx.base.unused import require_unused
 from faqonnx.data.pictures.boxes import are_boxes
 from faqonnx.evaluation.tasks.classify import Classification
 from faqonnx.evaluation.tasks.detect.task import Detection, detection_task
@@ -22,6 +23,11 @@ TASKS: list[type[Task]] = [
     Regression,
     Classification,
 ]
+# The options that only one task reads.
+_OWN_OPTIONS: dict[type[Task], tuple[str, ...]] = {
+    Detection: ("head", "score_threshold", "nms_iou", "match_iou"),
+    Segmentation: ("channels", "mask_255"),
+}
 
 
 def choose_task(example: Example) -> Task:
@@ -31,6 +37,9 @@ def choose_task(example: Example) -> Task:
     if has_boxes := are_boxes(example.batch.labels):
         example = replace(example, batch=replace(example.batch, labels=None))
     kind = next((each for each in TASKS if (each.name == name if name else each.recognises(example))), Unclear)
+    for owner, names in _OWN_OPTIONS.items():
+        if owner is not kind:
+            require_unused(example.options, only=names, because=f"the model is not judged with --task {owner.name}")
     task = (detection_task(example) if kind is Detection else kind)(example)
     if example.options.metric:
         return UsersMetric(example, task)
