@@ -131,7 +131,8 @@ class Evaluator:
             run = partial(self._run, runner)
             if tokens and tokens.can_switch_to_cache(batch.inputs):
                 self._token_by_token = needs_token_by_token(runner, batch.inputs)
-        return choose_task(Example(self._model, batch, outputs, self._options, self.dataset, run))
+        original = self._reference.source if isinstance(self._reference, Session) else None
+        return choose_task(Example(self._model, batch, outputs, self._options, self.dataset, run, original))
 
     def _differ(self, outputs: Collection[str], one: Session, other: Session) -> bool:
         pairs: list[tuple[Runner, Runner]] = [(one, other)]

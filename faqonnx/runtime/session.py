@@ -35,7 +35,7 @@ class Session:
     def __init__(self, model: Model, *, provider: str = CPU, threads: int = 0, lean: bool = False) -> None:
         """External data is read where it lies. A `lean` session keeps no faster copy of it either."""
         self.name = model.name
-        self._source: Model | None = None
+        self.source: Model | None = None  # the model that an exact session without faults was made from
         self._real_values = RealValues(model)
         self.signature, self.fitted = Signature.of(model), fitted_samples(model)
         provider = find_provider(provider)
@@ -76,7 +76,7 @@ class Session:
             name_nodes(scope, scope.nodes)
             copy = exact_copy(copy, signed=cls(copy, provider=provider)._nodes_off_the_cpu())
         session = cls(copy, provider=provider, threads=threads, lean=lean)
-        session._source = None if change else model
+        session.source = None if change else model
         return session
 
     def _nodes_off_the_cpu(self) -> set[str]:
@@ -85,8 +85,8 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker makes its own, to suit its processor."""
-        assert self._source, "only an exact session without faults can travel"
-        return Session.exact, (self._source,)
+        assert self.source, "only an exact session without faults can travel"
+        return Session.exact, (self.source,)
 
     @cached_property
     def output_shapes(self) -> dict[str, tuple[int | None, ...]]:

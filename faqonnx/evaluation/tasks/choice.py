@@ -25,7 +25,7 @@ TASKS: list[type[Task]] = [
 ]
 # The options that only one task reads.
 _OWN_OPTIONS: dict[type[Task], tuple[str, ...]] = {
-    Detection: ("head", "score_threshold", "nms_iou", "match_iou"),
+    Detection: ("head", "label_numbering", "score_threshold", "nms_iou", "match_iou"),
     Segmentation: ("channels", "mask_255"),
 }
 

@@ -16,7 +16,7 @@ from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
 from faqonnx.data.dataset import Dataset
-from faqonnx.data.signature import is_pictures
+from faqonnx.data.signature import picture_size
 from faqonnx.evaluation.figure import Figure
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model
@@ -39,6 +39,7 @@ class Example:
     options: TaskOptions
     dataset: Dataset | None = None  # None for samples without labels that come from no file
     run: Callable[[Batch], Outputs] | None = None  # runs the model on other inputs, if a session is at hand
+    original: Model | None = None  # the reference, if there is one
 
     @property
     def data_name(self) -> str:
@@ -61,8 +62,7 @@ class Example:
     @property
     def picture_size(self) -> tuple[int, int] | None:
         """The height and width of the pictures that the model takes, if it takes any."""
-        shape = next((array.shape for array in self.batch.inputs.values() if is_pictures(array.shape)), None)
-        return None if shape is None else (shape[2], shape[3]) if shape[1] <= 4 else (shape[1], shape[2])
+        return picture_size(self.batch.inputs.values())
 
 
 @dataclass(frozen=True)
