@@ -60,6 +60,7 @@ class Layout:
     weight_rows: int = 1
     secded_bytes: int = 0
     parity: tuple[int, ...] = ()
+    inverted_checks: int = 0
     padding: Literal["zeros", "as_stuck"] = "zeros"
 
     def __post_init__(self) -> None:
@@ -113,7 +114,7 @@ class Layout:
         """Refuse the keys of a crossbar or of ECC where they would have no effect, or do not go with others."""
         for key, others, against in (
             ("cell_bits", ("slices", "differential", "weight_rows"), ("banks", "pack", "code", "bits", "secded_bytes")),
-            ("secded_bytes", ("parity", "padding"), ()),
+            ("secded_bytes", ("parity", "inverted_checks", "padding"), ()),
         ):
             refused = (*against, "lanes", "copies", "addresses", "fields") if getattr(self, key) else others
             if other := next((each for each in refused if getattr(self, each) != getattr(Layout, each)), None):
@@ -134,6 +135,8 @@ class Layout:
                 "Give 1, 2, 4, 8, 16 or 32 as `secded_bytes`, and any `parity` with a column for each data bit."
             )
         if self.secded:
+            if not 0 <= self.inverted_checks < 1 << self.secded.check_bits:
+                raise InputError(f"Give `inverted_checks` as a mask of the code's {self.secded.check_bits} check bits.")
             starts = (self.base, self.align * (self.placement != "restart"), self.interleave)
             if any(start % self.secded_bytes for start in starts) or self.code == "sign_magnitude":
                 raise InputError(
