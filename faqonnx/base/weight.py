@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ class NumberFormat:
     """The codes that a weight may take, from `low` to `high`, and the bits that stand for them in memory.
 
     A code is the integer that the quantized tensor holds for a weight. An encoding other than `native` stores the
-    code's distance from `middle`.
+    code's distance from `middle`. A cell that can hold none of these codes may take one of the wider `fallback`.
     """
 
     bits: int
@@ -28,6 +28,7 @@ class NumberFormat:
     low: int
     high: int
     encoding: Encoding = "native"
+    fallback: "NumberFormat | None" = None
 
     @classmethod
     def full(cls, bits: int, signed: bool) -> "NumberFormat":
@@ -40,6 +41,23 @@ class NumberFormat:
         """Return the format with the fewest bits that holds `low` to `high`. For -7 to 7, that is four bits."""
         bits = max(high.bit_length(), max(-low - 1, 0).bit_length()) + signed
         return cls(max(bits, 2), signed, low, high)
+
+    def scheme_of(self, codes: Array) -> "NumberFormat":
+        """Return the narrowest range of a usual quantization scheme that has these codes, with this one as its fallback.
+
+        Kernels rely on those ranges: a symmetric scheme leaves out one end, such as -128, and `reduce_range` takes half
+        of the codes so that sums of 16 bits do not saturate. Quantizers differ in which ends of that half they include.
+        """
+        half, quarter, least, most = self.sign_bit, self.sign_bit // 2, int(codes.min()), int(codes.max())
+        if self.signed:
+            reduced = [(1 - quarter, quarter - 1), (-quarter, quarter - 1), (-quarter, quarter)]
+            symmetric = [(1 - half, half - 1)]
+        else:
+            reduced, symmetric = [(0, half - 1)], [(1, 2 * half - 1), (0, 2 * half - 2)]
+        for low, high in [*(reduced if self.bits >= 8 else []), *symmetric]:
+            if low <= least and most <= high:
+                return replace(self, low=max(low, self.low), high=min(high, self.high), fallback=self)
+        return self
 
     @property
     def dtype(self) -> np.dtype[Any]:

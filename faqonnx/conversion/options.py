@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from faqonnx.base.errors import InputError
+from faqonnx.base.errors import InputError, listing
 from faqonnx.base.options import Options
 from faqonnx.base.text import split_list
 
@@ -29,6 +29,15 @@ class ConversionOptions(Options):
             raise InputError("Give --unknown-rate as a share from 0 to 1: 0.001 is 0.1%.")
         if unknown := set(self.kept) - set(KEEPABLE):
             raise InputError(f"--keep {unknown.pop()} is unknown. Give {' or '.join(KEEPABLE)}, or both with a comma.")
+
+    def require_effect(self, method: Method, chosen_by: str = "--method nearest") -> None:
+        """Raise InputError if the method would ignore one of these options. `chosen_by` is what the user gave for it."""
+        given = {"--no-reorder": not self.reorder, "--keep": self.keep, "--unknown-rate": self.unknown_rate}
+        if method == "nearest" and (ignored := [flag for flag, value in given.items() if value]):
+            raise InputError(
+                f"{listing(ignored)} would have no effect with {chosen_by}, which moves no channel and changes no bias or"
+                " scale. Leave out one or the other."
+            )
 
     @property
     def kept(self) -> list[str]:

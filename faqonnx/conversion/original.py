@@ -17,6 +17,8 @@ from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.scope import Scope
+from faqonnx.graph.weights.affine import Affine
+from faqonnx.graph.weights.blocks import Blocks, has_free_scales
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import find_network
 from faqonnx.graph.weights.widen import Spread, widened
@@ -90,10 +92,25 @@ class Original:
 
     def noise(self, layer: Layer, cells: Cells) -> float | None:
         """If the layer's codes are to be spread out, return the squared error that unknown faults add to each."""
-        if layer.name in self.widened_layers:
-            return 0.0
         rate = self.options.unknown_rate
-        return rate / 2 * (4**cells.format.bits - 1) / 3 if rate else None  # half of the stuck bits flip
+        return cells.noise(rate) if rate or layer.name in self.widened_layers else None
+
+    def require_free_scales(self, chip: Chip) -> None:
+        """Raise InputError if there are unknown faults to allow for, but no scale that could do so."""
+        if not self.options.unknown_rate:
+            return
+        placed, kept = chip.place(self.network.weights), self.options.kept
+
+        def is_free(layer: Layer) -> bool:
+            if Blocks.of(layer):
+                return has_free_scales(layer)
+            return layer.weight.kind != "embedding" and Affine.of(layer, keep_bias="bias" in kept).scale is not None
+
+        if "scales" in kept or not any(is_free(layer) for layer in self.network.layers if layer.name in placed):
+            raise InputError(
+                "--unknown-rate would have no effect: it acts on the scales of single filters or blocks, and no layer in"
+                " the faulty memory has such scales that may change. Quantize per channel and give no --keep, or leave it out."
+            )
 
     def is_fitted(self, method: Method) -> bool:
         """Whether the method fits the layers in turn, on `samples`."""

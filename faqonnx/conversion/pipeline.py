@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -62,14 +62,23 @@ def convert(
     `protect_budget` is the size of a fault-free memory, such as "5%" or 4096, for the layers that do the most harm. The
     further `options` are those of `ConversionOptions`, `DataOptions` and `TaskOptions`.
     """
-    reading = DataOptions.among(options)
+    reading, judging, settings = (
+        DataOptions.among(options),
+        TaskOptions.among(options),
+        ConversionOptions.among(options),
+    )
     if reading != DataOptions() and data is None:
         raise InputError("--preprocess and the like describe data, but there is none. Give --data, or leave them out.")
+    if reading != reading.without_labels() or judging.metric or judging.mask_255:
+        raise InputError(
+            "A conversion reads no labels and takes no metric, so --labels, --classes, --mask-255 and --metric would have"
+            " no effect. Give them to `faqonnx gate`."
+        )
+    if judging != TaskOptions() and data is None and not fidelity:
+        raise InputError("--task and the like say how outputs are compared. Leave out them or --no-fidelity.")
     method = choose_method(method, has_data=data is not None, option="--data")
-    chip, original = (
-        Chip.load(faultmap, mapping, protect),
-        Original(Model.load(model), ConversionOptions.among(options), TaskOptions.among(options)),
-    )
+    settings.require_effect(method)
+    chip, original = Chip.load(faultmap, mapping, protect), Original(Model.load(model), settings, judging)
     inputs, budget = chip.files, None if protect_budget is None else Budget.parse(protect_budget)
     if data is not None:
         from faqonnx.conversion.holdout import Holdout
@@ -82,6 +91,7 @@ def convert(
     path = None if output is None else Path(output)
     notes = chip.mapping.notes + chip.notes(original.network.weights)
     chip = spend(budget, original, chip, progress)
+    original.require_free_scales(chip)
     if budget:
         spent = chip.protected_bytes(original.network.weights)
         notes.append(
@@ -147,9 +157,11 @@ def _recorded(job: "_Job", result: Conversion, before: Likeness | str | None) ->
 def _rewrite(job: "_Job", method: Method, network: Network) -> Conversion:
     """Take a copy of the original through the three stages."""
     job.progress("Studying the model", 0, None)
-    draft, source_sha256 = Draft(job.original, network, job.cells, method, job.addressed), job.original.digest
+    cells, source_sha256 = job.cells if method == "nearest" else job.cells_in_scheme, job.original.digest
+    draft = Draft(job.original, network, cells, method, job.addressed)
     # On a chip without faults there is nothing to gain, and `nearest` changes nothing.
-    effective = method if any(cells.faulty for cells in job.cells.values()) or job.original.floats else "nearest"
+    has_faults = job.original.options.unknown_rate or any(each.faulty for each in cells.values())
+    effective = method if has_faults or job.original.floats else "nearest"
     reports = {weight.name: LayerConversion(weight.name, "protected", weight.size) for weight in network.weights}
 
     # 1. Transform the model, so that its weights meet cells that suit them.
@@ -164,6 +176,11 @@ def _rewrite(job: "_Job", method: Method, network: Network) -> Conversion:
 
     # 3. Choose each layer's codes and write them, layer by layer.
     def report(layer: Layer, codes: Array, choice: Choice) -> None:
+        scheme = cells[layer.name].format
+        if scheme.fallback and not scheme.low <= choice.codes.min() <= choice.codes.max() <= scheme.high:
+            draft.layer_notes[layer.name].append(
+                f"some codes leave its scheme's range, {scheme.low} to {scheme.high}, of which their cells hold none"
+            )
         note = "; ".join(filter(None, [choice.note, *draft.layer_notes[layer.name]]))
         reports[layer.name] = job.damages[layer.name].report(layer, codes, choice, note)
 
@@ -267,6 +284,14 @@ class _Job:
         _, *damages = in_threads(measure, [None, *placed])
         addressed = {name for name, placement in placed.items() if placement.extent is None}
         return cls(original, chip, cells, dict(zip(placed, damages, strict=True)), addressed, progress)
+
+    @cached_property
+    def cells_in_scheme(self) -> dict[str, Cells]:
+        """The cells, to round each layer into the range that its quantization scheme has."""
+        layers = {layer.name: layer for layer in self.original.network.layers}
+        return {
+            name: each.rounding_to(each.format.scheme_of(layers[name].codes())) for name, each in self.cells.items()
+        }
 
     def copy(self) -> Network:
         return find_network(Model.load(self.original.network.model))

@@ -15,7 +15,7 @@ from faqonnx.graph.weights.widen import Spread, can_widen
 def plan_widening(original: Original, chip: Chip, method: Method) -> dict[str, Spread]:
     """`nearest` widens a layer only if one of its closest values needs that.
 
-    The other methods widen each layer that meets a fault, and spread its codes out: a stuck cell then weighs less.
+    The other methods widen each layer that may meet a fault, and spread its codes out: a stuck cell then weighs less.
     """
     placed, plan = chip.place(original.network.weights), {}
     for layer in original.network.layers:
@@ -32,7 +32,7 @@ def plan_widening(original: Original, chip: Chip, method: Method) -> dict[str, S
             closest = cells.nearest(values) + format.middle
             if not format.low <= closest.min() <= closest.max() <= format.high:
                 plan[layer.name] = Spread(1, low, high)
-        elif cells.faulty:
+        elif cells.faulty or original.options.unknown_rate:
             room = 1 if original.options.kept else max((high + 1) // max(int(np.abs(values).max()), 1), 1)
             plan[layer.name] = Spread(1 << min(room, 8).bit_length() - 1, low, high)
     return plan

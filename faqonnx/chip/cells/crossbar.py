@@ -4,7 +4,7 @@ So a stuck cell can often be made up for by its neighbours. A byte of the fault 
 that cell's level.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -122,18 +122,27 @@ class CrossbarCells(Cells):
             read[rows][lost] = self.crossbar.read(healthy[places[lost]], *masks) + self.format.middle
         return read
 
+    def rounding_to(self, format: NumberFormat) -> "CrossbarCells":
+        return replace(self, format=format)
+
+    def noise(self, rate: float) -> float:
+        """A cell gets stuck at its lowest or its highest level, and is taken to have held each level equally often."""
+        squared_levels = np.square(np.arange(1 << self.crossbar.cell_bits)).mean()
+        return float(rate * squared_levels * np.square(self.crossbar.significance).sum())
+
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:
         raise InputError(
             "A crossbar holds levels, so its weights have no bits to flip. Inject into feature maps instead."
         )
 
     def require_usable(self) -> None:
+        format = self.format.fallback or self.format
         refuse_cells(
             self.layer,
-            (self._nearest_codes[:, 0] > self.format.high)[self.patterns.numbers],
+            (self._nearest_codes[:, 0] > format.high)[self.patterns.numbers],
             self.patterns.filter_index,
             self.patterns.input_index,
-            f"can hold no value from {self.format.low} to {self.format.high}, and only weights behind a DequantizeLinear"
+            f"can hold no value from {format.low} to {format.high}, and only weights behind a DequantizeLinear"
             " can be made wider. Export it as QDQ, or keep it in fault-free memory (--protect).",
         )
 
@@ -199,7 +208,11 @@ class CrossbarCells(Cells):
             np.where((4 * steps + quarters < 2 * (below + above.astype("i4"))) & (below >= 0), below, above)
             for quarters in (1, 3)
         ]
-        return np.stack(halves, 2).reshape(len(held), -1).astype(np.int32) + format.low
+        codes = np.stack(halves, 2).reshape(len(held), -1).astype(np.int32) + format.low
+        if format.fallback and (lost := ~held.any(1)).any():
+            wider = self.rounding_to(format.fallback)._nearest_codes[lost]
+            codes[lost] = wider[:, 2 * (format.low - format.fallback.low) :][:, : codes.shape[1]]
+        return codes
 
     @cached_property
     def _entries(self) -> Array:

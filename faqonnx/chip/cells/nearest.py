@@ -14,14 +14,18 @@ _TERNARY = np.array([int(f"{mask:b}", 3) for mask in range(1 << TABLE_BITS)], np
 def nearest(targets: Array, stuck0: Array, stuck1: Array, format: NumberFormat) -> Array:
     """Return the code nearest to each real target that agrees with the stuck bits, and the lower one on a tie.
 
-    Where no code of the format's range agrees with them, the result is about as far from zero as NO_CODE.
+    Where no code of the format or of its fallback agrees with them, the result is about as far from zero as NO_CODE.
     """
     targets = np.clip(targets, np.float32(format.low), np.float32(format.high))
     stuck0, stuck1 = stuck0.astype(np.int32), stuck1.astype(np.int32)
     below = _neighbour(np.floor(targets).astype(np.int32), stuck0, stuck1, format, upwards=False)
     above = _neighbour(np.ceil(targets).astype(np.int32), stuck0, stuck1, format, upwards=True)
     below, above = np.where(below < format.low, -NO_CODE, below), np.where(above > format.high, NO_CODE, above)
-    return np.where(targets - below <= above - targets, below, above)
+    found = np.where(targets - below <= above - targets, below, above)
+    if format.fallback and (lost := np.abs(found) > NO_CODE // 2).any():
+        targets, stuck0, stuck1 = (each[lost] for each in np.broadcast_arrays(targets, stuck0, stuck1))
+        found[lost] = nearest(targets, stuck0, stuck1, format.fallback)
+    return found
 
 
 class LookupTable:

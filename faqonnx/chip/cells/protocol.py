@@ -84,6 +84,10 @@ class Cells(ABC):
         """Return which of these codes the chip does not deliver as they were written."""
         return np.asarray(self.read_back(codes) != codes)
 
+    def rounding_to(self, format: NumberFormat) -> "Cells":
+        """Return the same cells, to round into a narrower range if they can. Its `fallback` is their present format."""
+        return self
+
     def aimed_at(self, codes: Array) -> "Cells":
         """Return the cells to round these codes by. A memory that can forgive some faults decides here which."""
         return self
@@ -91,6 +95,10 @@ class Cells(ABC):
     def settled(self, codes: Array) -> Array:
         """Finish a whole layer that was rounded weight by weight, in a memory whose weights depend on one another."""
         return codes
+
+    def noise(self, rate: float) -> float:
+        """Return the mean squared error that a further share of stuck bits adds to a code. Half of them flip their bit."""
+        return float(rate / 2 * (4**self.format.bits - 1) / 3)
 
     @abstractmethod
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:

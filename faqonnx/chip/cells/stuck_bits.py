@@ -70,6 +70,9 @@ class StuckBits(Cells):
         """Return the cells of these filters alone."""
         return replace(self, filter_index=self.filter_index[filters])
 
+    def rounding_to(self, format: NumberFormat) -> "StuckBits":
+        return replace(self, format=format)
+
     def per_weight(self, tile: Array) -> Array:
         """Expand an array of the tile's shape to one entry for each weight."""
         return tile.take(self.filter_index, 0).take(self.input_index, 1)
@@ -132,7 +135,7 @@ class StuckBits(Cells):
 
     def require_usable(self) -> None:
         """Refuse a weight whose copies are stuck against each other, or whose stuck bits leave the allowed range."""
-        format = self.format
+        format = self.format.fallback or self.format
         self._refuse(
             (self.stuck0 & self.stuck1) > 0,
             "no value, since a bit is stuck at 0 in one of its copies and at 1 in another. Keep this layer in fault-free"

@@ -89,7 +89,8 @@ class Balanced(Chooser):
         free &= layer.name not in self.draft.fixed_scales
         varies = bool(np.ptp(grid.zero_points)) and not (grid.zero_points % 1).any()
         freedom = Freedom(scales=free, signs=free and bool(grid.scales.min() < 0), zero_points=free and varies)
-        codes, chosen = BlockSolver(cells, grid, freedom, hessian).solve(targets)
+        noise = self.draft.original.noise(layer, cells) or 0
+        codes, chosen = BlockSolver(cells, grid, freedom, hessian, noise).solve(targets)
         return codes, chosen if free else grid
 
     def _hessian(self, layer: Layer) -> FactoredHessian:

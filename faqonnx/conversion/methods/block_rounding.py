@@ -37,6 +37,7 @@ class Block(NamedTuple):
     first: int  # weight
     feedback: Array  # [size, size], or empty
     importance: Array  # [size]
+    noise: float  # the loss that unknown faults add under a scale of 1
 
 
 @numba.njit(nogil=True, fastmath=True, error_model="numpy")
@@ -48,7 +49,7 @@ def round_block(rows: Rows, block: Block, centres: Array, aims: Array, gains: Ar
 
     The trials of several rows run side by side, as lanes of the innermost loops, which become vector instructions.
     """
-    number, first, feedback, importance = block
+    number, first, feedback, importance, noise = block
     targets, starts, entries, lowest, highest, old_scales, old_zeros, codes, errors, scales, zeros, losses = rows
     size, low, high = len(importance), np.float32(lowest), np.float32(highest)
     tried, distances = np.zeros((size, _LANES), np.float32), np.zeros((size, _LANES), np.float32)
@@ -60,7 +61,8 @@ def round_block(rows: Rows, block: Block, centres: Array, aims: Array, gains: Ar
             old_scale, old_zero = old_scales[top + row, number], old_zeros[top + row, number]
             for trial in range(TRIALS):
                 lane = row * TRIALS + trial
-                scale[lane], loss[lane] = old_scale * gains[trial], 0
+                scale[lane] = old_scale * gains[trial]
+                loss[lane] = noise * scale[lane] * scale[lane]
                 zero[lane] = min(max(old_zero + shifts[trial], min(low, old_zero)), max(high, old_zero))
         reciprocal = np.float32(1) / scale
         for k in range(size):

@@ -48,12 +48,18 @@ class Freedom:
 
 
 class BlockSolver:
-    """For one layer. Without a `hessian`, all weights count alike and none makes up for another."""
+    """For one layer. Without a `hessian`, all weights count alike and none makes up for another.
 
-    def __init__(self, cells: Cells, grid: Blocks, freedom: Freedom, hessian: DenseHessian | None) -> None:
+    `noise` is what unknown faults add to each code's squared error.
+    """
+
+    def __init__(
+        self, cells: Cells, grid: Blocks, freedom: Freedom, hessian: DenseHessian | None, noise: float = 0
+    ) -> None:
         cells.require_usable()
         self._cells, self._grid, self._freedom = cells, grid, freedom
         units = np.ones(len(grid.block_of), np.float32) if hessian is None else hessian.units.ravel()
+        units = units / np.median(units)
         power = np.square(units) * (1 if hessian is None else hessian.matrix.diagonal())
         loudness = np.bincount(grid.block_of, power)
         self._order = np.lexsort((-power, grid.block_of, -loudness[grid.block_of]))
@@ -64,7 +70,7 @@ class BlockSolver:
         def with_feedback(found: Iterable[tuple[Array, Array]]) -> list[Block]:
             triples = zip(numbers, self._parts, found, strict=True)
             return [
-                Block(number, part.start, shares.T.copy(), weights.copy())
+                Block(number, part.start, shares.T.copy(), weights.copy(), noise * float(loudness[number]))
                 for number, part, (shares, weights) in triples
             ]
 
@@ -72,7 +78,7 @@ class BlockSolver:
         if hessian is None:
             self._first = self._later = with_feedback((np.zeros((0, 0), "f4"), units[part]) for part in self._parts)
             return
-        matrix, units = hessian.matrix.take(self._order, 0).take(self._order, 1), units[self._order] / np.median(units)
+        matrix, units = hessian.matrix.take(self._order, 0).take(self._order, 1), units[self._order]
         self._shares, importance = _feedback(matrix, units)
         self._first = with_feedback((self._shares[part, part], importance[part]) for part in self._parts)
         self._later = with_feedback(_feedback(matrix[part, part], units[part]) for part in self._parts)
@@ -118,6 +124,7 @@ class BlockSolver:
                     gradient = rows.errors @ self._matrix[part].T
                     step = gradient @ self._inverses[place]
                     rows.losses[:, block.number] = np.abs(np.vecdot(gradient, step))
+                    rows.losses[:, block.number] += block.noise * np.square(rows.scales[:, block.number])
                     aims += rows.errors[:, part] - step
                 round_block(rows, block, centres, aims, *trials)
         all_codes[some] = rows.codes.take(np.argsort(order), 1)

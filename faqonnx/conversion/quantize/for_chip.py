@@ -73,4 +73,5 @@ def converted(
     """`quantized` gives the graph and each weight's range. `source` is the user's model, which the record names."""
     original = Original(quantized, options, TaskOptions(), Holdout.draw(dataset, twin.model))
     original.floats, original.digest = twin, source.file_digest()
+    original.require_free_scales(chip)
     return convert_for(original, chip, "calibrated", output, fidelity=True, progress=progress)

@@ -89,8 +89,12 @@ def quantize(
         raise InputError(
             "--mapping, --protect, --keep and --no-reorder are for a chip, but there is none. Add --faultmap."
         )
+    if (reading := DataOptions.among(options)) != reading.without_labels():
+        raise InputError(
+            "Quantization reads no labels, so `labels` and `classes` would have no effect. Leave them out."
+        )
     chip = None if faultmap is None else Chip.load(faultmap, mapping, protect)
-    given, dataset = Model.load(model), Dataset.open(data, DataOptions.among(options)).without_labels()
+    given, dataset = Model.load(model), Dataset.open(data, reading).without_labels()
     dataset, path = dataset.tokenized_for(Signature.of(given)), None if output is None else Path(output)
     if path:
         given.check_output(path, force=force, inputs=[*dataset.files, *(chip.files if chip else [])])
