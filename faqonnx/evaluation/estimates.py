@@ -1,4 +1,9 @@
-"""Figures that are measured on samples, and how far the truth may lie from them."""
+"""Figures that are measured on samples, and how far the truth may lie from them.
+
+Samples show nothing of a failure that is too rare to be among them. Clopper and Pearson's bound on a share allows for
+that: it weighs the samples at random, together with one more that failed. The other bounds here do the same for other
+figures (as Gaffke did for a mean), so each needs to know how bad a ruined sample is.
+"""
 
 import math
 from bisect import bisect_left
@@ -6,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +19,8 @@ from faqonnx.base.weight import Array
 
 Interval = tuple[float, float]
 MOST_SAMPLES = 10**9  # a limit that needs more cannot be shown
+_LEAST_SKEW = 0.01  # next to none; a skew away from a bound is not trusted to narrow it
+_BIAS_FACTOR = 2  # resamples show only part of a bias that falls as slowly as that of a rare class's average precision
 
 
 @dataclass(frozen=True)
@@ -91,57 +99,116 @@ def points_lost(right_before: Array, right_after: Array) -> Estimate:
     return Estimate(100 * (lost - won) / samples, samples, bounds_for)
 
 
-def mean(values: Array, ends: Interval) -> Estimate:
-    """The mean of a value that lies between `ends` for each sample, with Student's bounds."""
-    return ratio(values, np.ones(len(values)), ends)
+def mean(values: Array, ends: Interval, ruined: Interval | None = None) -> Estimate:
+    """The mean of a value that lies between `ends` for each sample. `ruined` is as for `ratio`."""
+    return ratio(values, np.ones(len(values)), ends, ruined)
 
 
-def ratio(parts: Array, wholes: Array, ends: Interval) -> Estimate:
-    """The sum of the samples' parts over the sum of their wholes, with Student's bounds by the delta method."""
+def ratio(parts: Array, wholes: Array, ends: Interval, ruined: Interval | None = None) -> Estimate:
+    """The sum of the samples' parts over the sum of their wholes.
+
+    An unseen sample may lie at either of the `ends`. Where those are infinite no bound follows from the data alone, so
+    give `ruined`: the lowest and highest ratio that a sample of the mean size is assumed to reach. A sample that was
+    seen to lie further out takes its place.
+    """
     value = float(parts.sum() / wholes.sum())
-    variance = float(np.mean((parts - value * wholes) ** 2) / wholes.mean() ** 2)
+
+    @cache
+    def spread() -> _Spread:
+        deviations = (parts - value * wholes) / wholes.mean()
+        # Large samples may be the likelier to fail, so the unseen one is as large as that of a random token or box.
+        size = 1 if ruined else float(np.mean(np.square(wholes / wholes.mean())))
+        unseen = [size * (end - value) for end in ruined or ends if math.isfinite(end)]
+        below, above = -min([deviations.min(), *unseen]), max([deviations.max(), *unseen])
+        return _Spread(float(deviations.std()), _skew(deviations), float(below), float(above))
 
     def bounds_for(confidence: float, count: int) -> Interval:
-        from scipy.special import stdtrit  # slow to import
-
-        if count < 2:
+        if not math.isfinite(value):
+            return value, value
+        if min(count, len(parts)) < 2:
             return ends
-        spread = float(stdtrit(count - 1, confidence)) * math.sqrt(variance / (count - 1))
+        down, up = spread().reach(confidence, count)
         if ends == (0, math.inf) and value:  # a positive figure falls by a factor, and never to 0
-            return value * math.exp(-spread / value), value + spread
-        return max(value - spread, ends[0]), min(value + spread, ends[1])
+            return value * math.exp(-down / value), value + up
+        return max(value - down, ends[0]), min(value + up, ends[1])
 
     return Estimate(value, len(parts), bounds_for)
 
 
-def bootstrap(statistic: Callable[[Array], float], samples: int, ends: Interval, resamples: int = 1000) -> Estimate:
+def bootstrap(
+    statistic: Callable[[Array], float],
+    samples: int,
+    ends: Interval,
+    resamples: int,
+    stakes: Callable[[], Interval] = lambda: (0, 0),
+) -> Estimate:
     """A figure that is no mean over samples. `statistic` computes it from the samples at some places, which may repeat.
 
-    The bounds are percentiles of seeded resamples, which are drawn only when bounds are asked for. Percentiles are too
-    narrow for few samples, so they are widened as Student's bounds are against the normal ones.
+    `stakes` gives how far the figure could fall and rise if one of the samples were ruined. It is called, and the seeded
+    resamples are drawn, only when bounds are asked for. Where the resamples run high or low, so does the figure itself
+    against the truth, and that side's bound is widened.
     """
     value = float(statistic(np.arange(samples)))
 
     @cache
-    def resampled() -> Array:
+    def spread_and_bias() -> tuple[_Spread, float] | None:
         random = np.random.default_rng(0)
         found = np.array([statistic(random.integers(samples, size=samples)) for _ in range(resamples)])
-        return np.extract(~np.isnan(found), found)
+        found = found[np.isfinite(found)]
+        if 2 * len(found) < resamples:
+            return None
+        root, (fall, rise) = math.sqrt(samples), stakes()
+        # A figure of n samples has the deviation and the skew of one sample, over the root of n.
+        deviation = float(found.std(ddof=1)) * root * (samples + 2) / (samples - 1)
+        return _Spread(deviation, _skew(found) * root, fall * samples, rise * samples), float(found.mean()) - value
 
     def bounds_for(confidence: float, count: int) -> Interval:
-        from scipy.special import stdtrit  # slow to import
-
-        if min(count, samples) < 2 or not math.isfinite(value) or 2 * len(resampled()) < resamples:
+        if min(count, samples) < 2 or not math.isfinite(value) or not (found := spread_and_bias()):
             return ends
-        low = float(np.quantile(resampled(), 1 - confidence, method="lower"))
-        high = float(np.quantile(resampled(), confidence, method="higher"))
-        student = float(stdtrit(count - 1, confidence)) / NormalDist().inv_cdf(confidence) if confidence > 0.5 else 1
-        widening = student * math.sqrt(samples / (count - 1))
-        return max(value - widening * max(value - low, 0), ends[0]), min(
-            value + widening * max(high - value, 0), ends[1]
-        )
+        (down, up), bias = found[0].reach(confidence, count), _BIAS_FACTOR * found[1] * samples / count
+        return max(value - down - max(bias, 0), ends[0]), min(value + up - min(bias, 0), ends[1])
 
     return Estimate(value, samples, bounds_for)
+
+
+class _Spread(NamedTuple):
+    """How single samples lie around a figure, and how far below and above it one that was not seen may lie."""
+
+    deviation: float
+    skew: float
+    below: float
+    above: float
+
+    def reach(self, confidence: float, count: int) -> Interval:
+        """How far the lower and the upper bound lie from the figure of so many samples."""
+        return (
+            _reach(self.deviation, -self.skew, self.below, confidence, count),
+            _reach(self.deviation, self.skew, self.above, confidence, count),
+        )
+
+
+def _reach(deviation: float, skew: float, unseen: float, confidence: float, count: int) -> float:
+    """A quantile of the mean of `count` samples around 0 and one at `unseen`, under uniform Dirichlet weights.
+
+    That mean's first three moments are known exactly, and the quantile is that of a gamma distribution which has them.
+    """
+    from scipy.special import gammaincinv  # slow to import
+
+    unit = math.hypot(deviation, unseen)  # in which cubes cannot overflow
+    if not 0 < unit < math.inf:
+        return unit
+    deviation, unseen, total = deviation / unit, unseen / unit, count + 1
+    centre = unseen / total
+    second = (count * deviation**2 + unseen**2) / total - centre**2
+    third = (count * skew * deviation**3 + unseen**3) / total - 3 * centre * second - centre**3
+    variance, third_moment = second / (total + 1), 2 * third / ((total + 1) * (total + 2))
+    shape = 4 / max(third_moment / variance**1.5, _LEAST_SKEW) ** 2
+    return unit * max(centre + (float(gammaincinv(shape, confidence)) - shape) * math.sqrt(variance / shape), 0)
+
+
+def _skew(values: Array) -> float:
+    deviation = values.std()
+    return float(np.mean(((values - values.mean()) / deviation) ** 3)) if deviation else 0.0
 
 
 def certain(value: float, samples: int) -> Estimate:

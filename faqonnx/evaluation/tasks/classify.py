@@ -1,6 +1,7 @@
 """Classification: the first output has a score for each class, for each sample or for each position in it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from faqonnx.evaluation import estimates
 from faqonnx.evaluation.figure import Figure, against_original
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.tasks.chance import require_fitting_labels
-from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness
+from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness, vector_outputs
 from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
 from faqonnx.graph.model import Model
 
@@ -32,6 +33,7 @@ class Classification(Task):
         first, source = next(iter(example.outputs.values())), example.dataset.source if example.dataset else None
         self._names_the_class = first[0].size == 1 and first.dtype.kind in "iu"
         self._classes = None if self._names_the_class else first[0].size
+        self._vectors = vector_outputs(example.outputs)
         self._class_folders = source.class_folders if source else None
         self._listed_classes = source.listed_classes if source else None
 
@@ -72,7 +74,8 @@ class Classification(Task):
             figures.append(
                 Figure("agreement", "Agreement", "agreement", meaning, estimates.share(agreement), constant=commonest)
             )
-        return figures + likeness_figures(measurements)
+        of_first_output = [replace(figure, outputs=(self.judged_outputs[0],)) for figure in figures]
+        return of_first_output + likeness_figures(measurements, self._vectors)
 
     def _by_labels(self, measurements: Measurements) -> list[Figure]:
         labels, ranks = measurements["label"], measurements["rank"]

@@ -24,7 +24,8 @@ class Embedding(Task):
 
     def __init__(self, example: Example) -> None:
         super().__init__(example)
-        if not _embeddings(example.outputs):
+        self.judged_outputs = list(_embeddings(example.outputs))
+        if not self.judged_outputs:
             raise InputError("The model has no output that is a vector of real numbers, as --task embed needs.")
         if example.batch.labels is not None and not example.options.metric:
             self.notes.append("The labels are not used, since an embedding is compared with the original's.")
@@ -45,27 +46,29 @@ class Embedding(Task):
         masks = [
             batch.rows(array) for name, array in batch.inputs.items() if "mask" in name.lower() and array.ndim == 2
         ]
-        return [_pooled(output, masks) for output in _embeddings(outputs)]
+        return [_pooled(output, masks) for output in _embeddings(outputs).values()]
 
     def measure(self, batch: Batch, ours: list[Array], reference: list[Array] | None) -> dict[str, Array]:
         return {} if reference is None else measure_likeness(ours, reference)
 
     def figures(self, measurements: Measurements) -> list[Figure]:
-        return likeness_figures(measurements)
+        return likeness_figures(measurements, self.judged_outputs)
 
     def closeness(self, measurements: Measurements) -> Closeness:
         return numeric_closeness(measurements)
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
         """A campaign's engine keeps no masks, so here all positions are pooled."""
-        ours, expected = ([_pooled(output, []) for output in _embeddings(side)] for side in (outputs, fault_free))
+        ours, expected = (
+            [_pooled(output, []) for output in _embeddings(side).values()] for side in (outputs, fault_free)
+        )
         measured = measure_likeness(ours, expected)
         turned = [column[:, 0] < _CRITICAL_COSINE for name, column in measured.items() if name.startswith("likeness ")]
         return np.asarray(np.any(np.broadcast_arrays(*turned), 0))
 
 
-def _embeddings(outputs: Outputs) -> list[Array]:
-    return [output for output in outputs.values() if output.dtype.kind == "f" and output[0].size > 1]
+def _embeddings(outputs: Outputs) -> Outputs:
+    return {name: output for name, output in outputs.items() if output.dtype.kind == "f" and output[0].size > 1}
 
 
 def _pooled(output: Array, masks: list[Array]) -> Array:

@@ -1,6 +1,7 @@
 """The two figures that compare outputs as plain numbers, which several tasks share: the cosine and the SQNR."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,11 +10,13 @@ from faqonnx.base.weight import Array
 from faqonnx.data.batches import spread
 from faqonnx.evaluation import estimates
 from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.tasks.task import Closeness, Measurements
+from faqonnx.evaluation.tasks.task import Closeness, Measurements, Outputs
 
 _EXCERPT = 64
 _FAR_DB = 6  # an error half as large as the outputs
 _ALIKE_DB = 20  # outputs that a constant comes this close to are all nearly the same
+# The power of an unseen error, over that of the original's outputs. An unrelated output of the same power gives this.
+RUINED_NOISE = 2
 
 
 def measure_likeness(outputs: list[Array], reference: list[Array]) -> dict[str, Array]:
@@ -31,15 +34,15 @@ def measure_likeness(outputs: list[Array], reference: list[Array]) -> dict[str, 
             offsets = [np.zeros(len(theirs))] * 2
         cosines = np.where((ours == theirs).all(1), 1, np.nan_to_num(cosines, posinf=0, neginf=0))
         measured[f"likeness {place}"] = np.stack([cosines, np.nan_to_num(signal, posinf=0), noise, *offsets], 1)
-        measured[f"excerpt {place}"] = _excerpt(theirs)
+        measured[f"excerpt {place}"] = excerpt(theirs)
     return measured
 
 
-def _excerpt(rows: Array) -> Array:
+def excerpt(rows: Array) -> Array:
     """A fixed number of each sample's values, from all over it. They show how much the samples differ."""
-    excerpt, places = np.zeros((len(rows), _EXCERPT), np.float32), spread(rows.shape[1], _EXCERPT)
-    excerpt[:, : len(places)] = np.nan_to_num(rows[:, places]).clip(-1e18, 1e18)
-    return excerpt
+    values, places = np.zeros((len(rows), _EXCERPT), np.float32), spread(rows.shape[1], _EXCERPT)
+    values[:, : len(places)] = np.nan_to_num(rows[:, places]).clip(-1e18, 1e18)
+    return values
 
 
 def _best_constant(excerpts: Array) -> tuple[float, float]:
@@ -50,8 +53,11 @@ def _best_constant(excerpts: Array) -> tuple[float, float]:
     return cosine, sqnr(np.vecdot(rows, rows), np.square(rows - rows.mean(0)).sum(1)).value
 
 
-def likeness_figures(measurements: Measurements) -> list[Figure]:
-    """Each figure is that of the output where it is lowest, so that a large output cannot hide a small one."""
+def likeness_figures(measurements: Measurements, vectors: Sequence[str]) -> list[Figure]:
+    """Each figure is that of the output where it is lowest, so that a large output cannot hide a small one.
+
+    `vectors` names the outputs that have a direction. The cosine of a lone value is only its sign, which judges nothing.
+    """
     outputs = [column.T for name, column in measurements.items() if name.startswith("likeness ")]
     if not outputs:
         return []
@@ -66,6 +72,7 @@ def likeness_figures(measurements: Measurements) -> list[Figure]:
             estimate=estimates.lowest([estimates.mean(cosines, ends=(-1, 1)) for cosines, *_ in outputs]),
             form="{:.5f}",
             constant=constant_cosine,
+            outputs=tuple(vectors),
         ),
         Figure(
             name="sqnr_db",
@@ -77,6 +84,26 @@ def likeness_figures(measurements: Measurements) -> list[Figure]:
             constant=constant_sqnr,
         ),
     ]
+
+
+def vector_outputs(outputs: Outputs) -> list[str]:
+    return [name for name, output in outputs.items() if output[0].size > 1]
+
+
+def variation_kept(measurements: Measurements) -> estimates.Estimate | None:
+    """One less the error's power over that of the original's variation between samples, for the output where it is lowest.
+
+    No offset inflates it. An output that never varies is held against its power instead. None if no output varies.
+    """
+    energies = [column.T for name, column in measurements.items() if name.startswith("likeness ")]
+    constants = [_best_constant(column)[1] for name, column in measurements.items() if name.startswith("excerpt ")]
+    if not np.isfinite(constants).any():
+        return None
+    ratios = [
+        sqnr(signal * (10 ** (-constant / 10) if math.isfinite(constant) else 1), noise)
+        for (_, signal, noise, *_), constant in zip(energies, constants, strict=True)
+    ]
+    return estimates.lowest(ratios).mapped(lambda decibels: 1 - 10 ** min(-decibels / 10, 30))
 
 
 def numeric_closeness(measurements: Measurements) -> Closeness:
@@ -110,14 +137,15 @@ def padded_alike(outputs: list[Array], reference: list[Array]) -> tuple[list[Arr
 
 
 def sqnr(signal: Array, noise: Array) -> estimates.Estimate:
-    """From each sample's energies. It is infinite if there is no noise at all."""
+    """From each sample's energies. It is infinite if there is no noise at all, but even then its lower bound is not."""
 
     def decibels(noise_share: float) -> float:
         return math.inf if noise_share == 0 else -10 * math.log10(noise_share)
 
-    if not noise.any() or not signal.any() or np.isinf(noise).any():
-        return estimates.certain(-math.inf if noise.any() else math.inf, len(noise))
-    return estimates.ratio(noise, signal, ends=(0, math.inf)).mapped(decibels)
+    if np.isinf(noise).any() or (noise.any() and not signal.any()):
+        return estimates.certain(-math.inf, len(noise))
+    signal = signal if signal.any() else np.ones(len(signal))
+    return estimates.ratio(noise, signal, ends=(0, math.inf), ruined=(0, RUINED_NOISE)).mapped(decibels)
 
 
 def require_same_shapes(outputs: list[Array], reference: list[Array]) -> None:

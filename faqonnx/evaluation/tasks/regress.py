@@ -11,7 +11,16 @@ from faqonnx.data.batches import Batch
 from faqonnx.data.labels import are_whole_numbers
 from faqonnx.evaluation import estimates
 from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness, padded_alike
+from faqonnx.evaluation.tasks.likeness import (
+    RUINED_NOISE,
+    excerpt,
+    likeness_figures,
+    measure_likeness,
+    numeric_closeness,
+    padded_alike,
+    variation_kept,
+    vector_outputs,
+)
 from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
 
 _CRITICAL_ERROR = 0.1  # of the size of a sample's outputs, which is an SQNR of 20 dB
@@ -25,7 +34,7 @@ class Regression(Task):
 
     def __init__(self, example: Example) -> None:
         super().__init__(example)
-        self._has_direction = any(output[0].size > 1 for output in example.outputs.values())
+        self._vectors = vector_outputs(example.outputs)
 
     @classmethod
     def recognises(cls, example: Example) -> bool:
@@ -42,6 +51,7 @@ class Regression(Task):
         measured = {} if reference is None else measure_likeness(*padded_alike(ours, reference))
         if batch.labels is not None:
             measured["error"] = self._errors(ours[0], batch.labels)
+            measured["labels"] = np.concatenate([excerpt(np.reshape(label, (1, -1))) for label in batch.labels])
             if reference is not None:
                 measured["reference error"] = self._errors(reference[0], batch.labels)
         return measured
@@ -50,20 +60,22 @@ class Regression(Task):
         figures = []
         for key, name, label in (("error", "rmse", "RMSE"), ("reference error", "reference_rmse", "Reference RMSE")):
             if (errors := measurements.get(key)) is not None:
-                meaning = f"The root of the mean squared {key} against the labels."
-                rmse = estimates.ratio(errors[:, 0], errors[:, 1], ends=(0, math.inf)).mapped(math.sqrt)
-                figures.append(Figure(name, label, label, meaning, rmse, form="{:.5g}", worse="higher"))
-        if likeness := likeness_figures(measurements):
+                rmse, constant = _rmse(errors, measurements["labels"])
+                meaning, first = f"The root of the mean squared {key} against the labels.", self.judged_outputs[0]
+                figures.append(
+                    Figure(name, label, label, meaning, rmse, "{:.5g}", constant, "higher", outputs=(first,))
+                )
+        if likeness := likeness_figures(measurements, self._vectors):
             cosine, sqnr = likeness
-            figures += [cosine, sqnr] if self._has_direction else [sqnr]  # the cosine of one value is only its sign
-            figures += _explained(sqnr)
+            figures += [cosine, sqnr] if self._vectors else [sqnr]
+        if kept := variation_kept(measurements):
+            meaning = "The share of the variation of the original's outputs between samples that the model keeps. A constant keeps 0%."
+            figures.append(Figure("explained", "Variation kept", "share of variation kept", meaning, kept, constant=0))
         return figures
 
     def closeness(self, measurements: Measurements) -> Closeness:
-        closeness, explained = numeric_closeness(measurements), _explained(likeness_figures(measurements)[1])
-        if not explained:
-            return closeness
-        return replace(closeness, far=closeness.score < 6 or explained[0].value < 0.75, telling=True)
+        closeness, kept = numeric_closeness(measurements), variation_kept(measurements)
+        return replace(closeness, far=closeness.score < 6 or kept.value < 0.75, telling=True) if kept else closeness
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
         measured = measure_likeness(*padded_alike(list(outputs.values()), list(fault_free.values())))
@@ -89,11 +101,9 @@ class Regression(Task):
         return np.array(errors)
 
 
-def _explained(sqnr: Figure) -> list[Figure]:
-    """The SQNR against that of the best constant, which no offset inflates. There is none if the outputs never vary."""
-    constant = sqnr.constant
-    if constant is None or not math.isfinite(constant):
-        return []
-    meaning = "The share of the variation of the original's outputs between samples that the model keeps. A constant keeps 0%."
-    kept = sqnr.estimate.mapped(lambda decibels: 1 - 10 ** min((constant - decibels) / 10, 30))
-    return [Figure("explained", "Variation kept", "share of variation kept", meaning, kept, constant=0)]
+def _rmse(errors: Array, labels: Array) -> tuple[estimates.Estimate, float]:
+    """The RMSE, and that of the best constant. `labels` are excerpts. An unseen failure gives another sample's answer."""
+    squares, values = errors.T
+    variance = float(labels.var(0, np.float64).sum() / min(values.mean(), labels.shape[1]))
+    mean_square = estimates.ratio(squares, values, ends=(0, math.inf), ruined=(0, RUINED_NOISE * variance))
+    return mean_square.mapped(math.sqrt), math.sqrt(variance)

@@ -1,5 +1,6 @@
 """Segmentation: the first output gives a class for each pixel."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,14 @@ from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
 from faqonnx.data.labels import are_whole_numbers
 from faqonnx.evaluation import estimates
+from faqonnx.evaluation.class_means import ClassMeans
 from faqonnx.evaluation.figure import Figure, against_original
-from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness
+from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness, vector_outputs
 from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
 
-_IGNORED = 255  # in a label, as in VOC and Cityscapes
-_MOST_CLASSES = 256  # of a model that gives each pixel's class itself
+_WHITE = 255  # in a label: void in VOC and Cityscapes, but the object in a mask that was saved in black and white
+_MOST_CLASSES = 1024  # of a model that gives each pixel's class itself
+_KEEP_RANGE = ("Resize", "Upsample")  # operators that leave a probability one
 _CRITICAL_SHARE = 0.01  # of a picture's pixels
 _NEAR_CONSTANT = 0.05
 
@@ -27,7 +30,7 @@ class Reading(NamedTuple):
 
 
 class Segmentation(Task):
-    """A label is a mask [height, width] of class numbers. Pixels labelled 255, or below 0, are not judged."""
+    """A label is a mask [height, width] of class numbers. Pixels below 0 are not judged, nor are those of 255 if void."""
 
     name = "segment"
     headlines = ("miou",)
@@ -40,15 +43,28 @@ class Segmentation(Task):
                 f"The model's first output is {list(first.shape[1:])} a sample. --task segment needs a class, or scores"
                 " for the classes, for each pixel. Give another --task, or your own --metric."
             )
+        if first.ndim == 3 and example.options.channels:
+            raise InputError(
+                "--channels has no effect, since the model's first output has no axis of classes. Leave it out."
+            )
         self._axis = None if first.ndim == 3 else _class_axis(example)
         scores = 1 if self._axis is None else first.shape[self._axis]
-        self._names_classes = scores == 1 and first.dtype.kind != "f"
-        self._classes = _MOST_CLASSES if self._names_classes else max(scores, 2)
-        # One score for each pixel is a probability, or else a logit.
-        is_probability = example.last_operators[:1] == ["Sigmoid"] or 0 <= first.min() <= first.max() <= 1
-        self._threshold = None if scores > 1 or self._names_classes else 0.5 if is_probability else 0.0
+        self._names_classes = scores == 1 and (first.dtype.kind != "f" or _last_operator(example) == "ArgMax")
+        self._classes = _MOST_CLASSES if self._names_classes and first.dtype != np.bool_ else max(scores, 2)
+        self._vectors, self._mask_255 = vector_outputs(example.outputs), example.options.mask_255
+        self._threshold, self._doubt = (None, "") if scores > 1 or self._names_classes else _threshold(example)
         if self._threshold is not None:
             self.notes.append(f"A pixel is foreground where the model's one score is above {self._threshold:g}.")
+        # The class that 255 stands for if it is not void. A model of 3 to 255 classes has none.
+        self._white_class = 1 if self._classes == 2 or self._names_classes else _WHITE if scores > _WHITE else None
+        if self._mask_255 == "object" and self._white_class is None:
+            raise InputError(
+                f"--mask-255 object is for a model of two classes, and this one has {scores}. Number the masks as it does."
+            )
+        if self._mask_255 and example.dataset and example.batch.labels is None:
+            raise InputError(
+                f"--mask-255 has no effect, since {self.data_name} has no masks. Add them, or leave it out."
+            )
 
     @classmethod
     def recognises(cls, example: Example) -> bool:
@@ -74,37 +90,32 @@ class Segmentation(Task):
             measured["against reference"] = self._overlaps(ours.masks, list(reference.masks))
         if batch.labels is not None:
             labels = [self._label_mask(label) for label in batch.labels]
-            measured["against labels"] = self._overlaps(ours.masks, labels)
+            measured |= self._against_labels("against labels", ours.masks, labels)
             if reference is not None:
-                measured["reference against labels"] = self._overlaps(reference.masks, labels)
+                measured |= self._against_labels("reference against labels", reference.masks, labels)
         return measured
 
     def figures(self, measurements: Measurements) -> list[Figure]:
-        figures = []
-        by_labels, by_reference = measurements.get("against labels"), measurements.get("against reference")
-        if (overlaps := by_reference if by_labels is None else by_labels) is not None:
-            truth = "the original's" if by_labels is None else "the labelled"
+        figures, by_reference = [], measurements.get("against reference")
+        by_labels, doubt = self._by_labels(measurements)
+        if sides := by_labels or ([] if by_reference is None else [by_reference]):
+            truth, label = ("the labelled", "mIoU") if by_labels else ("the original's", "mIoU with the original")
             meaning = (
                 f"The overlap of each class's pixels with {truth} ones, over their union, averaged over the classes."
             )
-            label = "mIoU with the original" if by_labels is None else "mIoU"
-            figures.append(Figure("miou", label, "mIoU", meaning, _miou(overlaps), constant=_constant_miou(overlaps)))
-        if by_labels is not None and (theirs := measurements.get("reference against labels")) is not None:
-            lost = estimates.bootstrap(
-                lambda rows: 100 * (_mean_iou(theirs[rows]) - _mean_iou(by_labels[rows])), len(theirs), ends=(-100, 100)
-            )
-            figures += against_original(figures[0], _miou(theirs), lost)
+            means, constant = _mean_ious(*sides, all_known=not self._names_classes), _constant_miou(sides[0])
+            figures.append(Figure("miou", label, "mIoU", meaning, means.mean(0), constant=constant, doubt=doubt))
+            if len(sides) > 1:
+                figures += against_original(figures[0], means.mean(1), means.points_lost(before=1, after=0))
         if by_reference is not None:
-            areas, meaning = (
-                by_reference[:, 2].sum(0),
-                "The share of pixels that get the same class as from the original.",
-            )
-            agreement, commonest = (
-                estimates.mean(measurements["agreement"], ends=(0, 1)),
-                areas.max() / max(areas.sum(), 1),
-            )
+            meaning = "The share of pixels that get the same class as from the original."
+            agreement, areas = estimates.mean(measurements["agreement"], ends=(0, 1)), by_reference[:, 2].sum(0)
+            commonest = areas.max() / max(areas.sum(), 1)
             figures.append(Figure("agreement", "Pixel agreement", "agreement", meaning, agreement, constant=commonest))
-        return figures + likeness_figures(measurements)
+        of_masks = [
+            replace(each, outputs=(self.judged_outputs[0],), doubt=self._doubt or each.doubt) for each in figures
+        ]
+        return of_masks + likeness_figures(measurements, self._vectors)
 
     def closeness(self, measurements: Measurements) -> Closeness:
         overlaps = measurements["against reference"]
@@ -127,19 +138,45 @@ class Segmentation(Task):
                 f"The original gives every pixel of {self.data_name} the same class, so there is nothing to lose. Check"
                 " the preprocessing, and give pictures that show several of its classes."
             )
-        theirs = measurements.get("reference against labels")
-        if theirs is not None and _mean_iou(theirs) <= _constant_miou(theirs) + _NEAR_CONSTANT:
-            raise InputError(
-                f"The original scores an mIoU of {_mean_iou(theirs):.1%} on {self.data_name}, about as much as one class"
-                " everywhere would, so there is nothing to lose. Check the masks' class numbers and the preprocessing."
+        for theirs in self._by_labels(measurements)[0][1:]:
+            if not _mean_iou(theirs) > _constant_miou(theirs) + _NEAR_CONSTANT:
+                raise InputError(
+                    f"The original scores an mIoU of {_mean_iou(theirs):.1%} on {self.data_name}, about as much as one"
+                    " class everywhere would, so there is nothing to lose. Check the masks' class numbers, --mask-255,"
+                    " and the preprocessing with its do_reduce_labels."
+                )
+
+    def _against_labels(self, name: str, masks: Array, labels: list[Array]) -> dict[str, Array]:
+        """The pixels labelled 255 are counted apart, so that they get one meaning in all of the data."""
+        measured = {name: self._overlaps(masks, [np.where(label == _WHITE, -1, label) for label in labels])}
+        if self._white_class is not None and self._mask_255 != "void":
+            white = [np.where(label == _WHITE, self._white_class, -1) for label in labels]
+            measured[f"white {name}"] = self._overlaps(masks, white)
+        return measured
+
+    def _by_labels(self, measurements: Measurements) -> tuple[list[Array], str]:
+        """The overlaps of the model and then of the original with the labels, as far as there are any, and a doubt."""
+        names = [name for name in ("against labels", "reference against labels") if name in measurements]
+        white = measurements.get("white against labels")
+        if white is None or not white.any():
+            return [measurements[name] for name in names], ""
+        labelled = measurements["against labels"][:, 2].any(0)
+        meaning, doubt = self._mask_255 or ("void" if labelled[1:].any() else "object"), ""
+        if not self._mask_255 and not (self._names_classes and labelled[2:].any()):  # then it has over two classes
+            doubt = (
+                f"255 in the masks may mark pixels that are not to be judged, or the class {self._white_class}, and was"
+                f" guessed to mean {meaning}. Give --mask-255 void or --mask-255 object"
             )
+            if (note := f"{doubt}.") not in self.notes:
+                self.notes.append(note)
+        return [measurements[name] + (meaning == "object") * measurements[f"white {name}"] for name in names], doubt
 
     def _masks(self, outputs: Outputs) -> Array:
-        """A pixel whose scores hold NaN gets the class -1."""
+        """A pixel whose scores hold NaN, or whose class is out of range, gets the class -1, which agrees with none."""
         first = next(iter(outputs.values()))
         scores = first[..., None] if self._axis is None else np.moveaxis(first, self._axis, -1)
         if self._names_classes:
-            return np.asarray(scores[..., 0].clip(-1, _MOST_CLASSES - 1), np.int16)
+            return np.asarray(np.where((scores >= 0) & (scores < _MOST_CLASSES), scores, -1)[..., 0], np.int16)
         classes = scores.argmax(-1) if self._threshold is None else scores[..., 0] > self._threshold
         return np.asarray(np.where(np.isnan(scores.max(-1)), -1, classes), np.int16)
 
@@ -152,14 +189,12 @@ class Segmentation(Task):
                 " picture a mask [height, width] of class numbers."
             )
         mask = mask.astype(np.int64)
-        if self._classes == 2 and not (mask == 1).any():  # a mask that was saved in black and white
-            return np.where(mask == _IGNORED, 1, mask)
-        if (outside := mask[(mask >= self._classes) & (mask != _IGNORED)]).size:
+        if (outside := mask[(mask >= self._classes) & (mask != _WHITE)]).size:
             raise InputError(
                 f"{self.data_name} has a pixel labelled {outside[0]}, but the model's classes are 0 to {self._classes - 1}."
-                f" Number the masks as the model does, and mark pixels that are not to be judged with {_IGNORED}."
+                f" Number the masks as the model does, and mark pixels that are not to be judged with {_WHITE}."
             )
-        return np.where(mask == _IGNORED, -1, mask)
+        return mask
 
     def _overlaps(self, masks: Array, truths: list[Array]) -> Array:
         """[samples, 3, classes]: the pixels of each class in both masks, in the model's, and in the true one."""
@@ -172,6 +207,22 @@ class Segmentation(Task):
             parts = truth[judged & (mask == truth)], mask[judged & (mask >= 0)], truth[judged]
             counts.append([np.bincount(part, minlength=self._classes) for part in parts])
         return np.array(counts)
+
+
+def _last_operator(example: Example) -> str | None:
+    return next((kind for kind in example.last_operators if kind not in _KEEP_RANGE), None)
+
+
+def _threshold(example: Example) -> tuple[float, str]:
+    """Above what a pixel's one score means foreground, and a doubt unless the graph or a negative score tells."""
+    if _last_operator(example) in ("Sigmoid", "HardSigmoid"):
+        return 0.5, ""
+    if example.first_output.min() < 0 or "logit" in next(iter(example.outputs)).lower():
+        return 0.0, ""
+    return 0.5, (
+        "the model's one score for each pixel was only guessed to be a probability. Limit its sqnr_db, give your own"
+        " --metric, or export it with a Sigmoid at its end or with its output named logits"
+    )
 
 
 def _layouts(shape: tuple[int, ...], picture: tuple[int, int]) -> list[int]:
@@ -209,9 +260,15 @@ def _mean_iou(overlaps: Array) -> float:
     return float(np.mean(both[union > 0] / union[union > 0])) if union.any() else float("nan")
 
 
-def _miou(overlaps: Array) -> estimates.Estimate:
-    present = overlaps[:, :, overlaps.any((0, 1))]
-    return estimates.bootstrap(lambda rows: _mean_iou(present[rows]), len(present), ends=(0, 1))
+def _mean_ious(*sides: Array, all_known: bool = True) -> ClassMeans:
+    """The mIoU of each of these overlaps with the same true masks. Unless `all_known`, the classes end at the last seen."""
+    occurs = np.any([side.any((0, 1)) for side in sides], 0)
+    present = [side[:, :, occurs].astype(np.float64) for side in sides]
+    classes = len(occurs) if all_known else np.flatnonzero(occurs).max(initial=0) + 1
+    return ClassMeans(
+        lambda weights: np.array([_mean_iou(np.tensordot(weights, side, 1)[None]) for side in present]),
+        sides[0][:, 2, :classes],
+    )
 
 
 def _constant_miou(overlaps: Array) -> float:

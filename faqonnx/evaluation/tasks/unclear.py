@@ -6,7 +6,7 @@ from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
 from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness
+from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness, vector_outputs
 from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
 
 
@@ -18,6 +18,7 @@ class Unclear(Task):
 
     def __init__(self, example: Example) -> None:
         super().__init__(example)
+        self._vectors = vector_outputs(example.outputs)
         shapes = ", ".join(str(list(output.shape[1:])) for output in list(example.outputs.values())[:4])
         self.doubt = (
             f"outputs of {shapes} a sample do not tell what the model is for. Give --task classify, segment, detect,"
@@ -36,7 +37,7 @@ class Unclear(Task):
         return {} if reference is None else measure_likeness(ours, reference)
 
     def figures(self, measurements: Measurements) -> list[Figure]:
-        return [replace(figure, doubt=self.doubt) for figure in likeness_figures(measurements)]
+        return [replace(figure, doubt=self.doubt) for figure in likeness_figures(measurements, self._vectors)]
 
     def closeness(self, measurements: Measurements) -> Closeness:
         return numeric_closeness(measurements)

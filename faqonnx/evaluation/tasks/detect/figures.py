@@ -1,14 +1,10 @@
 """A detector's figures."""
 
-import numpy as np
-
 from faqonnx.base.weight import Array
-from faqonnx.evaluation.estimates import Estimate
 from faqonnx.evaluation.figure import Figure, against_original
 from faqonnx.evaluation.options import TaskOptions
-from faqonnx.evaluation.tasks.detect.bounds import by_spread, resampled, share_of_boxes
+from faqonnx.evaluation.tasks.detect.bounds import mean_precisions, share_of_boxes
 from faqonnx.evaluation.tasks.detect.boxes import Boxes
-from faqonnx.evaluation.tasks.detect.precision import Ranking
 from faqonnx.evaluation.tasks.detect.truth import Truth
 
 
@@ -38,29 +34,14 @@ def against_reference(counts: Array, options: TaskOptions) -> list[Figure]:
 
 def against_labels(truths: list[Truth], ours: list[Boxes], theirs: list[Boxes]) -> list[Figure]:
     """`theirs` are the original's boxes, and empty if there is no reference."""
-    rankings, pictures = [Ranking(side, truths) for side in (ours, theirs) if side], len(truths)
-
-    def precisions(weights: Array) -> Array:
-        return np.concatenate([ranking.mean_precisions(weights) for ranking in rankings])
-
-    values, resamples = precisions(np.ones(pictures, int)).tolist(), resampled(precisions, pictures)
-
-    def estimate(place: int) -> Estimate:
-        return by_spread(values[place], lambda: resamples()[:, place], pictures, stake=values[place], ends=(0, 1))
-
+    means = mean_precisions(truths, *(side for side in (ours, theirs) if side))
     meaning = "COCO's mean average precision against the labelled boxes, at "
     figures = [
-        Figure("map", "mAP", "mAP", meaning + "overlaps from 0.5 to 0.95.", estimate(0), constant=0),
-        Figure("map50", "mAP50", "mAP50", meaning + "an overlap of 0.5.", estimate(1), constant=0),
+        Figure("map", "mAP", "mAP", meaning + "overlaps from 0.5 to 0.95.", means.mean(0), constant=0),
+        Figure("map50", "mAP50", "mAP50", meaning + "an overlap of 0.5.", means.mean(1), constant=0),
     ]
     if not theirs:
         return figures
-    lost = by_spread(
-        100 * (values[2] - values[0]),
-        lambda: 100 * (resamples()[:, 2] - resamples()[:, 0]),
-        pictures,
-        stake=100 * values[2],
-        ends=(-100, 100),
-    )
-    reference_map, drop = against_original(figures[0], estimate(2), lost)
-    return [*figures, reference_map, against_original(figures[1], estimate(3), lost)[0], drop]
+    lost = means.points_lost(before=2, after=0)
+    reference_map, drop = against_original(figures[0], means.mean(2), lost)
+    return [*figures, reference_map, against_original(figures[1], means.mean(3), lost)[0], drop]
