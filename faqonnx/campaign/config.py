@@ -118,6 +118,7 @@ class Config(_Closed):
     tokenizer: str | None = None
     context: int | None = None
     task: TaskName | None = None
+    head: str | None = None
     score_threshold: float | None = None
     nms_iou: float | None = None
     match_iou: float | None = None

@@ -1,6 +1,5 @@
 """A campaign's figures, as a whole and by bit, rate and layer."""
 
-import math
 import os
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
@@ -15,7 +14,8 @@ from faqonnx.base.results import Result
 from faqonnx.campaign.precision.estimates import Design
 from faqonnx.campaign.settings import Settings
 from faqonnx.campaign.store import Store
-from faqonnx.evaluation.estimates import Interval, wilson_interval, z_score
+from faqonnx.evaluation import estimates
+from faqonnx.evaluation.estimates import Interval
 
 BREAKDOWNS = ("bit", "ber", "ner", "rate", "layer")
 
@@ -172,19 +172,6 @@ def _input_names(config: dict[str, Any], folder: Path, *keys: str) -> str:
 
 
 def _uniform_mean(shares: np.typing.NDArray[np.float64]) -> tuple[float, Interval]:
-    return float(shares.mean()), _interval(shares)
-
-
-def _interval(shares: np.typing.NDArray[np.float64]) -> Interval:
-    """Return Wilson's interval for the mean share, with as many trials as the spread between the faults is worth.
-
-    Unlike the normal interval, it keeps a width when all faults gave the same share.
-    """
-    mean, count = float(shares.mean()), len(shares)
-    variance = float(shares.var(ddof=1)) if count > 1 else 0.0
-    if mean >= 1 and variance:  # a degradation may be over 100%, where faults help a poor model
-        spread = z_score(0.95) * math.sqrt(variance / count)
-        return mean - spread, mean + spread
-    if mean > 1:
-        return mean, mean
-    return wilson_interval(mean, count * mean * (1 - mean) / variance if variance > 1e-18 else count)
+    """A degradation may be over 100%, where faults help a poor model."""
+    estimate = estimates.mean(shares, ends=(0, 1) if shares.max() <= 1 else (0, 2 * shares.max()))
+    return estimate.value, estimate.interval

@@ -168,7 +168,10 @@ def _prepared(chunk: Chunk, recipe: Preprocess | None, signature: Signature, nam
     if recipe is None:
         return chunk
     pictures = np.asarray(next(iter(signature.name_arrays(chunk.arrays, name).values())))
-    return Chunk({"": recipe.from_array(pictures, signature, name, note)}, chunk.labels)
+    labels = (
+        list(map(recipe.label, chunk.labels)) if recipe.reduce_labels and np.iterable(chunk.labels) else chunk.labels
+    )
+    return Chunk({"": recipe.from_array(pictures, signature, name, note)}, labels)
 
 
 def _test_set_number(path: Path) -> int:

@@ -158,7 +158,10 @@ def bootstrap(
         if 2 * len(found) < resamples:
             return None
         root, (fall, rise) = math.sqrt(samples), stakes()
-        # A figure of n samples has the deviation and the skew of one sample, over the root of n.
+        if found.min() < found.max():  # no resample passes a maximum or a minimum, though other samples would
+            fall = math.inf if found.min() >= value and math.isinf(ends[0]) else fall
+            rise = math.inf if found.max() <= value and math.isinf(ends[1]) else rise
+        # A figure of n samples has one sample's deviation and skew over the root of n. Few resampled ones vary too little.
         deviation = float(found.std(ddof=1)) * root * (samples + 2) / (samples - 1)
         return _Spread(deviation, _skew(found) * root, fall * samples, rise * samples), float(found.mean()) - value
 

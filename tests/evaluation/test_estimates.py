@@ -15,10 +15,18 @@ def test_a_share_has_the_exact_interval(hits, samples):
     assert estimates.share(np.arange(samples) < hits).bounds(0.975) == pytest.approx(expected)
 
 
-def test_a_mean_has_students_interval():
-    values = np.random.default_rng(0).uniform(0.8, 1, 12)
-    expected = stats.ttest_1samp(values, 0).confidence_interval()
-    assert estimates.mean(values, (-1, 1)).interval == pytest.approx(expected)
+@pytest.mark.parametrize(("hits", "samples"), [(0, 300), (1, 50), (937, 1000), (100, 100)])
+def test_a_mean_of_zeros_and_ones_has_nearly_the_exact_interval(hits, samples):
+    expected = stats.binomtest(hits, samples).proportion_ci(method="exact")
+    found = estimates.mean(1.0 * (np.arange(samples) < hits), (0, 1)).interval
+    assert found == pytest.approx(tuple(expected), abs=(expected.high - expected.low) / 30)
+
+
+def test_a_means_bound_is_that_of_random_weights_on_the_samples_and_one_more_at_the_end():
+    random = np.random.default_rng(0)
+    values = random.uniform(0.8, 1, 60)
+    expected = np.quantile(random.dirichlet(np.ones(61), 50_000) @ np.append(values, -1), 0.05)
+    assert estimates.mean(values, (-1, 1)).bounds(0.95)[0] == pytest.approx(expected, abs=0.002)
 
 
 @pytest.mark.parametrize("samples", [100, 300, 1000])

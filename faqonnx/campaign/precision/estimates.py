@@ -6,7 +6,7 @@ stand for the rest of their stratum. So no outcome changes its own weight, which
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,8 @@ class Design:
         density = sum(tables[group] for group in stratified) / (
             sum(sum(strata[str(group)]) for group in stratified) or 1
         )
-        self._parts: dict[Hashable, _Part] = {}
+        self._rows_of_bit = Counter((row["group"], row.get("bit")) for row in rows)
+        self._parts: dict[tuple[int, int | None, bool], _Part] = {}
         for (group, stratum, scouts), drawn in counts.items():
             part = _Part(drawn, None, 1)
             if stratum is not None:
@@ -57,21 +58,38 @@ class Design:
 
     def mean(self, rows: Sequence[Row], values: Array) -> tuple[float, Interval]:
         """Estimate the mean of a share over all faults like these rows, which may be those of one bit or layer."""
-        numbers: dict[Hashable, int] = {}
+        numbers: dict[tuple[int, int | None, bool], int] = {}
         part_of = np.array([numbers.setdefault(_part_of(row), len(numbers)) for row in rows])
         parts, seen = [self._parts[key] for key in numbers], np.bincount(part_of)
         drawn, weights = np.array([part.drawn for part in parts]), np.array([part.weight for part in parts])
         unseen = np.array([1 - 1 / part.stands_for if part.stands_for else 1 for part in parts])
-        weights = weights / (weights @ seen)
+        total = float(weights @ seen)
+        weights = weights / total
         sums = np.bincount(part_of, values)
         mean = float(weights @ sums)
         # A part's faults that are not among the rows count as deviations of zero.
         spread = np.bincount(part_of, (values - mean) ** 2) - (sums - seen * mean) ** 2 / drawn
         variance = max(float((unseen * weights**2 * drawn / np.maximum(drawn - 1, 1)) @ spread), 0)
         steps, shares = unseen * weights, sums / seen
-        low = mean - reach(variance, float(np.max(steps * shares)))
-        high = mean + reach(variance, float(np.max(steps * np.maximum(1 - shares, 0))))
+        missed = self._most_missed(rows, numbers) / total
+        low = mean - reach(variance, max(float(np.max(steps * shares)), missed * mean))
+        high = mean + reach(variance, max(float(np.max(steps * np.maximum(1 - shares, 0))), missed * (1 - mean)))
         return mean, (max(low, 0), high if mean > 1 else min(high, 1))
+
+    def _most_missed(self, rows: Sequence[Row], parts: Collection[Hashable]) -> float:
+        """Return the most weight that lies on faults that were not drawn, for one fault that these rows could have had.
+
+        A small layer's rows may all be scouts, which stand for themselves alone, though the layer has faults in every
+        stratum. The rows of one bit can only be of that bit's strata.
+        """
+        tables, bits = {row["group"] for row in rows}, {row.get("bit") for row in rows}
+        is_one_bit = len(bits) == 1 and len(rows) == self._rows_of_bit[(*tables, *bits)]
+        absent = [part for key, part in self._parts.items() if key[0] in tables and key not in parts]
+        return (
+            0
+            if is_one_bit
+            else max((part.weight * (1 - 1 / part.stands_for) for part in absent if part.stands_for), default=0)
+        )
 
 
 def reach(variance: float, step: float) -> float:

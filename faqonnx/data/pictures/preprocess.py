@@ -13,6 +13,7 @@ from PIL import Image
 from faqonnx.base.errors import InputError, blame
 from faqonnx.base.files import PathLike
 from faqonnx.base.weight import Array
+from faqonnx.data.labels import are_whole_numbers
 from faqonnx.data.pictures.files import read_picture
 from faqonnx.data.pictures.processors import Framing, Processor
 from faqonnx.data.pictures.window import Letterbox, Size, Window
@@ -20,6 +21,7 @@ from faqonnx.data.signature import Signature
 
 Note = Callable[[str], None]  # takes a sentence on something that was assumed
 _YOLO_SIZE = 640
+_VOID = 255  # in the masks of transformers
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Preprocess:
     frames_all: bool = False  # also a picture that has the model's size already
     letterbox: Letterbox | None = None  # pad the whole picture to the size, in place of any crop
     pad_value: int = 114
+    reduce_labels: bool = False  # masks mark unlabelled pixels with 0, and number the classes from 1
 
     @classmethod
     def load(cls, source: PathLike) -> "Preprocess":
@@ -46,7 +49,14 @@ class Preprocess:
             return PRESETS[source.lower()]
         remedy = f"Give {', '.join(PRESETS)}, a timm config.json or a Hugging Face preprocessor_config.json."
         with blame(
-            f"Cannot use --preprocess {source}", remedy, OSError, ValueError, LookupError, TypeError, AttributeError
+            f"Cannot use --preprocess {source}",
+            remedy,
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
         ):
             config = json.loads(Path(source).read_bytes())
             config = config.get("pretrained_cfg", config)
@@ -93,11 +103,19 @@ class Preprocess:
             arrays, windows = zip(*alike, strict=True)
             yield self._normalise(np.stack(arrays), signature), list(windows)
 
+    def label(self, label: Any) -> Any:
+        """Number a mask's classes as the model does, with -1 for pixels that are not judged. Other labels stay as they are."""
+        if not self.reduce_labels or np.ndim(label) < 2 or not are_whole_numbers(mask := np.asarray(label)):
+            return label
+        return np.where((mask <= 0) | (mask == _VOID), -1, mask.astype(np.int32) - 1)
+
     def _wanted(self, signature: Signature) -> tuple[bool, int, tuple[int, int] | None]:
         """Return whether the model takes channels last, how many, and at what size."""
-        input, *others = signature.inputs
-        shape = input.shape or (None,) * 4
-        if others or len(shape) != 4 or (shape[1] not in (1, 3, None) and shape[3] not in (1, 3)):
+        input = signature.picture
+        declared = (input and input.shape) or (None,) * 4
+        shape = (None, *declared[-3:])  # a model may take one picture, with no batch axis
+        has_colours = 3 in shape[1::2] if len(declared) == 3 else shape[1] in (1, 3, None) or shape[3] in (1, 3)
+        if input is None or not has_colours:
             inputs = ", ".join(map(str, signature.inputs))
             raise InputError(f"The model takes {inputs}, not one batch of pictures. Give arrays, without --preprocess.")
         last = shape[3] in (1, 3) and shape[1] not in (1, 3)
@@ -132,13 +150,19 @@ class Preprocess:
 
     def _normalise(self, pictures: Array, signature: Signature) -> Array:
         last, channels, _ = self._wanted(signature)
-        input = signature.inputs[0]
+        input = signature.picture
+        assert input
         if input.dtype.kind != "f":
             only_padded = self.letterbox and input.dtype == np.uint8 and (set(self.mean), set(self.std)) == ({0}, {1})
-            if self != PRESETS["raw"] and not only_padded:
-                raise InputError(f"The input {input} takes integers, which cannot be normalised. Use --preprocess raw.")
-            pictures = pictures[..., ::-1] if self.bgr else pictures
-            return pictures if last else pictures.transpose(0, 3, 1, 2)
+            if self == PRESETS["raw"] or only_padded:
+                pictures = pictures[..., ::-1] if self.bgr else pictures
+                if input.dtype == np.int8:  # the darkest pixel is the lowest code
+                    pictures = (pictures.astype(np.int16) - 128).astype(np.int8)
+                return pictures if last else pictures.transpose(0, 3, 1, 2)
+            if input.quantization is None:
+                raise InputError(
+                    f"The input {input} takes integers, and the graph gives no scale for them. Use --preprocess raw."
+                )
         if {len(self.mean), len(self.std)} - {1, channels}:
             raise InputError(
                 f"--preprocess is for {len(self.mean)} channels, but {input} has {channels}. Use unit or a config."
@@ -147,6 +171,7 @@ class Preprocess:
         planes /= np.float32(1 / self.rescale)
         planes -= np.array(self.mean, np.float32)[:, None, None] - np.float32(self.offset)
         planes /= np.array(self.std, np.float32)[:, None, None]
+        planes = planes if input.dtype.kind == "f" else input.codes(planes)
         return planes.transpose(0, 2, 3, 1) if last else planes
 
 
@@ -217,4 +242,5 @@ def _from_hugging_face(config: dict[str, Any], source: str) -> Preprocess:
         bgr=bool(processor.keys.get("do_flip_channel_order")),
         framing=framing if sized else None,
         frames_all=processor.name is not None,
+        reduce_labels=processor.reduces_labels,
     )

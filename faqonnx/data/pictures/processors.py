@@ -154,6 +154,11 @@ class Processor:
         return cls(name, defaults | given | ({_LACKING[name]: False} if name in _LACKING else {}))
 
     @property
+    def reduces_labels(self) -> bool:
+        """`reduce_labels` is the key's first name."""
+        return bool(self.keys.get("do_reduce_labels") or self.keys.get("reduce_labels"))
+
+    @property
     def rescale(self) -> float:
         return float(self.keys["rescale_factor"]) if self.keys["do_rescale"] else 1
 

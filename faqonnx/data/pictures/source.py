@@ -27,7 +27,8 @@ def open_pictures(folder: Path, recipe: Preprocess | None, options: DataOptions)
 
     def labels_of(places: Sequence[int], windows: list[Window]) -> list[Any] | None:
         if annotated:
-            return [annotated.label(files[place], window) for place, window in zip(places, windows, strict=True)]
+            pairs = zip(places, windows, strict=True)
+            return [recipe.label(annotated.label(files[place], window)) for place, window in pairs]
         return [labels[place] for place in places] if labels else None
 
     def chunks(request: Request) -> Iterator[Chunk]:
@@ -47,6 +48,7 @@ def open_pictures(folder: Path, recipe: Preprocess | None, options: DataOptions)
         files=[*files, *(annotated.label_files if annotated else ())],
         class_folders=listing.class_folders,
         listed_classes=listing.listed_classes,
+        categories=annotated.categories if annotated else None,
         length=lambda _: len(files),
         notes=notes,
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from faqonnx.base.errors import InputError
+from faqonnx.base.unused import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
 from faqonnx.data.dataset import Dataset
@@ -31,7 +32,13 @@ class Classification(Task):
     def __init__(self, example: Example) -> None:
         super().__init__(example)
         first, source = next(iter(example.outputs.values())), example.dataset.source if example.dataset else None
-        self._names_the_class = first[0].size == 1 and first.dtype.kind in "iu"
+        self._gives_classes = (
+            (first.dtype.kind != "f" and first[0].size == 1)
+            or first.dtype in (np.int64, np.bool_)
+            or example.last_operators[:1] == ["ArgMax"]
+        )
+        self._names_the_class = self._gives_classes and first[0].size == 1 and first.dtype != np.bool_
+        self._axis, self._doubt = _class_axis(example, has_scores=not self._gives_classes)
         self._classes = None if self._names_the_class else first[0].size
         self._vectors = vector_outputs(example.outputs)
         self._class_folders = source.class_folders if source else None
@@ -59,8 +66,8 @@ class Classification(Task):
         if reference is None:
             return measured
         measured |= measure_likeness(ours, reference)
-        if (expected := predictions(reference[0])) is not None:
-            same = ((predictions(ours[0]) == expected) & (expected >= 0)).reshape(len(expected), -1)
+        if (expected := self._predictions(reference[0])) is not None:
+            same = ((self._predictions(ours[0]) == expected) & (expected >= 0)).reshape(len(expected), -1)
             measured |= {"agreement": same.mean(1), "reference answer": expected.ravel()}
         if labels is not None:
             measured["reference rank"] = self._rank(reference[0], labels)
@@ -74,7 +81,7 @@ class Classification(Task):
             figures.append(
                 Figure("agreement", "Agreement", "agreement", meaning, estimates.share(agreement), constant=commonest)
             )
-        of_first_output = [replace(figure, outputs=(self.judged_outputs[0],)) for figure in figures]
+        of_first_output = [replace(figure, outputs=(self.judged_outputs[0],), doubt=self._doubt) for figure in figures]
         return of_first_output + likeness_figures(measurements, self._vectors)
 
     def _by_labels(self, measurements: Measurements) -> list[Figure]:
@@ -97,13 +104,13 @@ class Classification(Task):
         return numeric_closeness(measurements)
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array | None:
-        ours, expected = (predictions(next(iter(side.values()))) for side in (outputs, fault_free))
+        ours, expected = (self._predictions(next(iter(side.values()))) for side in (outputs, fault_free))
         if ours is None or expected is None:
             return None
         return np.asarray((ours != expected).reshape(len(ours), -1).any(1) if ours.shape == expected.shape else True)
 
     def classes(self, outputs: Outputs) -> Array | None:
-        found = predictions(next(iter(outputs.values())))
+        found = self._predictions(next(iter(outputs.values())))
         return found.ravel() if found is not None and found.size == len(found) else None
 
     def require_something_to_lose(self, measurements: Measurements) -> None:
@@ -113,6 +120,14 @@ class Classification(Task):
 
     def wrong_answers(self, measurements: Measurements) -> int:
         return int(np.count_nonzero(measurements.get("rank", ())))
+
+    def _predictions(self, output: Array) -> Array | None:
+        """The best class for each sample, or for each position of a sequence or picture. It is -1 where a score is NaN."""
+        if self._gives_classes:
+            return output.astype(np.int64)
+        if self._axis is None:  # one score: a logit or a probability would need a threshold that is not known
+            return None
+        return np.where(np.isnan(output).any(self._axis), -1, output.argmax(self._axis))
 
     def _rank(self, output: Array, labels: Array) -> Array:
         """How many classes come before the label's. Ties go to the lower class, as in argmax, and NaN ranks last."""
@@ -154,15 +169,32 @@ def _commonest(classes: Array, count: int = 1) -> float | None:
     return float(sizes[-count:].sum() / len(classes)) if len(classes) > 1 else None
 
 
-def predictions(output: Array) -> Array | None:
-    """The best class for each sample, or for each position of a sequence or picture. It is -1 where a score is NaN."""
-    if (output.dtype.kind != "f" and output[0].size == 1) or output.dtype in (np.int64, np.bool_):
-        return output.astype(np.int64)
-    axes = [axis for axis in range(1, output.ndim) if output.shape[axis] > 1]
-    if not axes:  # one score: a logit or a probability would need a threshold that is not known
-        return None
-    axis = axes[0] if len(axes) == 3 else axes[-1]  # [classes, height, width], or [positions, classes]
-    return np.where(np.isnan(output).any(axis), -1, output.argmax(axis))
+def _class_axis(example: Example, *, has_scores: bool) -> tuple[int | None, str]:
+    """The first output's axis of classes, if it has one, and a doubt if that is only the usual one."""
+    first, channels = example.first_output, example.options.channels
+    axes = [axis for axis in range(1, first.ndim) if first.shape[axis] > 1] if has_scores else []
+    if first.ndim < 3 or not axes:
+        require_unused(example.options, only=["channels"], because="the classes can only be in one place")
+    if channels:
+        return 1 if channels == "first" else first.ndim - 1, ""
+    if len(axes) < 2:
+        return next(iter(axes), None), ""
+    *others, usual = axes[::-1] if len(axes) == 3 else axes  # [classes, height, width], or [positions, classes]
+    if all(_counts_positions(example, axis) for axis in others) and not _counts_positions(example, usual):
+        return usual, ""
+    return usual, (
+        f"the model's first output is {list(first.shape[1:])} a sample, which does not tell where its classes are."
+        " Give --channels first or --channels last"
+    )
+
+
+def _counts_positions(example: Example, axis: int) -> bool:
+    """Whether this axis of the first output has an open length, or that of the token ids."""
+    name, length = next(iter(example.outputs)), example.first_output.shape[axis]
+    ids = [array for array in example.batch.inputs.values() if array.ndim == 2 and array.dtype.kind in "iu"]
+    shapes = (each.type.tensor_type.shape.dim for each in example.model.proto.graph.output if each.name == name)
+    is_open = any(len(shape) == example.first_output.ndim and shape[axis].dim_value < 1 for shape in shapes)
+    return is_open or any(array.shape[1] == length for array in ids)
 
 
 def check_labels(model: Model, dataset: Dataset, batches: Sequence[Batch], first_output: Array) -> None:

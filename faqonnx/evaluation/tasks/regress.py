@@ -69,7 +69,10 @@ class Regression(Task):
             cosine, sqnr = likeness
             figures += [cosine, sqnr] if self._vectors else [sqnr]
         if kept := variation_kept(measurements):
-            meaning = "The share of the variation of the original's outputs between samples that the model keeps. A constant keeps 0%."
+            meaning = (
+                "The share of the variation of the original's outputs between samples that the model keeps."
+                " A constant keeps 0%."
+            )
             figures.append(Figure("explained", "Variation kept", "share of variation kept", meaning, kept, constant=0))
         return figures
 

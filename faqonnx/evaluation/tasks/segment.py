@@ -61,7 +61,7 @@ class Segmentation(Task):
             raise InputError(
                 f"--mask-255 object is for a model of two classes, and this one has {scores}. Number the masks as it does."
             )
-        if self._mask_255 and example.dataset and example.batch.labels is None:
+        if self._mask_255 and example.dataset and example.dataset.labelled and example.batch.labels is None:
             raise InputError(
                 f"--mask-255 has no effect, since {self.data_name} has no masks. Add them, or leave it out."
             )
@@ -206,7 +206,7 @@ class Segmentation(Task):
             judged = truth >= 0
             parts = truth[judged & (mask == truth)], mask[judged & (mask >= 0)], truth[judged]
             counts.append([np.bincount(part, minlength=self._classes) for part in parts])
-        return np.array(counts)
+        return np.array(counts, np.int32)
 
 
 def _last_operator(example: Example) -> str | None:

@@ -35,9 +35,13 @@ def test_a_denoiser_has_no_agreement_and_passes_only_once_its_task_is_given():
     assert set(evaluate(denoiser(1.01), **judged).figures) == {"cosine", "sqnr_db"}
     with pytest.raises(InputError, match="no figure agreement"):
         gate(denoiser(1.01), HEALTHY, **judged, min_agreement=0.5, task="regress")
-    unknown = gate(denoiser(1.01), HEALTHY, **judged, require="sqnr_db>=30")
+    few = gate(denoiser(1.01), HEALTHY, **judged, require="sqnr_db>=20", task="regress")
+    assert (few.status, "That takes about 610 samples" in few.problems) == ("undecided", True)
+    judged["data"] = pictures(610)
+    unknown = gate(denoiser(1.01), HEALTHY, **judged, require="sqnr_db>=20")
     assert (unknown.status, "--task" in unknown.problems) == ("undecided", True)
-    assert gate(denoiser(1.01), HEALTHY, **judged, require="sqnr_db>=39", task="regress").passed
+    assert gate(denoiser(1.01), HEALTHY, **judged, require="sqnr_db>=20", task="regress").passed
+    assert gate(denoiser(1.01), HEALTHY, **judged, require="sqnr_db>=39", task="regress", confidence=0).passed
     assert gate(denoiser(1.01), HEALTHY, **judged, require="sqnr_db>=41", task="regress").status == "failed"
 
 

@@ -33,7 +33,9 @@ def test_a_value_for_each_sample_gives_their_mean_and_its_interval(script):
     result = evaluate(MODEL, TEST_DATA, metric=f"{script}:margin")
     assert result.figures["margin"] == pytest.approx(margins.mean(), rel=1e-3)
     expected = stats.t.interval(0.95, len(margins) - 1, margins.mean(), stats.sem(margins))
-    assert result.intervals["margin"] == pytest.approx(expected, abs=stats.sem(margins) / 2)
+    unseen = 3.7 * 2 * margins.max() / len(margins)  # the pull of the negated samples that 97.5% confidence allows
+    low, high = result.intervals["margin"]
+    assert expected[0] - unseen < low < expected[0] and high == pytest.approx(expected[1], abs=stats.sem(margins) / 2)
 
 
 def test_one_number_is_computed_on_all_samples_at_once(script):
