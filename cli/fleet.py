@@ -40,6 +40,8 @@ def fleet(
     **settings: Any,
 ) -> int:
     """Convert for many chips, and gate each result."""
+    if click.get_current_context().get_parameter_source("timeout") is click.core.ParameterSource.DEFAULT:
+        del settings["timeout"]
     with progress_bar() as progress:
         result = faqonnx.fleet(model, chips, data, output, progress=progress, **settings)
     present(result, as_json, reports)

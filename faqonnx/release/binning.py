@@ -1,10 +1,12 @@
-"""Converting and judging one chip of a lot."""
+"""Converting and judging one chip of a lot. Every check is the gate's own."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from faqonnx.base.errors import InputError, UnusableCellError
-from faqonnx.base.files import PathLike
 from faqonnx.base.results import plain
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
@@ -12,17 +14,18 @@ from faqonnx.compiler.command import Compiler
 from faqonnx.conversion.harm import spend
 from faqonnx.conversion.options import Method
 from faqonnx.conversion.pipeline import convert_for
+from faqonnx.evaluation.scores import Scores
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
-from faqonnx.graph.weights.network import find_network
-from faqonnx.release.checks import check_weights, problems_of, status_of, worst_of
+from faqonnx.graph.weights.network import Network, find_network
+from faqonnx.release.artifact import check_artifact, check_outputs
+from faqonnx.release.checks import Check, check_weights, problems_of, status_of
 from faqonnx.release.chip_evaluator import ChipEvaluator, Treatment
 from faqonnx.release.gate_settings import GateSettings
-from faqonnx.release.image_checks import check_image, check_without_image
-from faqonnx.release.lot import ChipResult, Shipment
+from faqonnx.release.image_checks import check_image
+from faqonnx.release.lot import ChipResult, Earlier, Shipment
 from faqonnx.release.lot_maps import cumulative
-
-_SHIPPING = ("passed", "unchecked")
+from faqonnx.release.map_checks import check_faultmap
 
 
 class Job(NamedTuple):
@@ -31,7 +34,15 @@ class Job(NamedTuple):
     place: int  # in the manifest
     row: ChipResult
     faultmaps: list[FaultMap]
-    earlier: Model | None  # the artifact that an earlier run shipped for this chip
+    earlier: Earlier | None
+
+
+class _Outcome(NamedTuple):
+    """A chip's row at one voltage, and what it ships with there, if it may."""
+
+    row: ChipResult
+    chip: Chip
+    shipment: Shipment | None = None
 
 
 @dataclass(frozen=True)
@@ -43,92 +54,92 @@ class Binner:
     method: Method
     compiler: Compiler | None = None
 
-    def check_settings(self, example: FaultMap | PathLike | None) -> None:
-        """A mistake in the settings should stop the run, and not fail every chip."""
-        if example is not None:
-            network, chip = (
-                self.chips.original.network,
-                Chip.load(example, self.settings.mapping, self.settings.protect),
-            )
-            check_weights(network, chip)
-            if (
-                self.compiler
-                and not (holds := check_image(self.compiler.compile(network.model), network, chip)[0]).passed
-            ):
-                raise InputError(
-                    f"The mapping {chip.mapping.name} is not this compiler's: {holds.problem}. Use `faqonnx mapping learn`."
-                )
-        if self.chips.fault_free:
-            self.settings.limits.require_judgeable(self.chips.fault_free)
-            self.settings.limits.check(self.chips.fault_free)
+    def check_settings(self, maps_by_chip: Iterable[list[FaultMap]]) -> None:
+        """Stop the run for whatever would keep every chip from passing."""
+        problem = ""
+        for maps in maps_by_chip:
+            try:
+                chip = Chip(cumulative(maps)[0], self.settings.mapping, self.settings.protect)
+            except InputError:  # the chip's row will say that its maps do not go together
+                continue
+            if not (problem := problems_of(check_faultmap(chip))):
+                no_faults = np.zeros(chip.faultmap.shape, np.uint8)
+                healthy = replace(chip.faultmap, stuck0=no_faults, stuck1=no_faults)
+                return self._check_original(replace(chip, faultmap=healthy))
+        if problem:
+            raise InputError(f"No chip could pass: {problem}.")
 
     def bin(self, job: Job) -> tuple[int, ChipResult, Shipment | None]:
-        """The chip's place and row, and what it ships with, if it may. Its voltages are tried from the lowest up."""
-        row = job.row
+        """The chip's place and row, and what it ships with, if it may.
+
+        Its voltages are tried from the highest down, and none after the first that does not pass. To pass wrongly it
+        must so pass at one given voltage, the highest at which it is not good enough, and has only that one chance.
+        """
         try:
-            for faultmap in cumulative(job.faultmaps):
-                row, shipment = self._at(job, faultmap)
-                if shipment:
-                    return job.place, replace(row, voltage=faultmap.voltage), shipment
+            highest, *lower = cumulative(job.faultmaps)
+            outcome = self._at(job, highest)
+            for faultmap in lower if outcome.shipment else ():
+                if not (next_outcome := self._at(job, faultmap)).shipment:
+                    break
+                outcome = next_outcome
+            if not lower:
+                outcome = self._keeping_earlier_release(job, outcome)
+            return job.place, self._with_comparisons(outcome), outcome.shipment
         except InputError as error:
-            row = replace(job.row, error=str(error))
-        return job.place, row, None
+            return job.place, replace(job.row, error=str(error)), None
 
-    def _at(self, job: Job, faultmap: FaultMap) -> tuple[ChipResult, Shipment | None]:
-        original, row = self.chips.original, replace(job.row, rate=faultmap.rate)
+    def _check_original(self, healthy: Chip) -> None:
+        """Refuse settings under which not even the original could be judged on a chip without faults."""
+        network, fault_free = self.chips.original.network, self.chips.fault_free
+        check_weights(network, healthy)
+        if self.compiler:
+            checks = check_image(self.compiler.compile(network.model), network, healthy)
+            if status_of(checks) == "failed":
+                raise InputError(
+                    f"The mapping {healthy.mapping.name} is not this compiler's: {problems_of(checks)}."
+                    " Use `faqonnx mapping learn`."
+                )
+            if status_of(checks) == "undecided":
+                raise InputError(f"No chip could pass: {problems_of(checks)}.")
+        if fault_free:
+            self.settings.limits.require_judgeable(fault_free)
+            # Within a budget each chip protects other layers, which then need not be judged.
+            checks = [] if self.settings.budget else self._check_outputs([fault_free], network, healthy)
+            # A check with a bound only lacks samples, and each chip's row says how many.
+            if problem := problems_of([check for check in checks if check.undecided and check.bound is None]):
+                raise InputError(f"No chip could pass: {problem}.")
+
+    def _at(self, job: Job, faultmap: FaultMap) -> _Outcome:
+        chip = Chip(faultmap, self.settings.mapping, self.settings.protect)
+        row = replace(job.row, rate=faultmap.rate, method=self.method)
         try:
-            chip = spend(self.settings.budget, original, Chip(faultmap, self.settings.mapping, self.settings.protect))
-            row, model = self._judged(row, job.earlier, chip) if self.chips.evaluator else self._unchecked(row, chip)
+            chip = spend(self.settings.budget, self.chips.original, chip)
+            model, probe_sqnr_db = self._converted(chip, job.earlier)
+            return self._gated(replace(row, probe_sqnr_db=probe_sqnr_db), model, chip)
         except UnusableCellError as error:
-            return replace(row, status="failed", method=self.method, reason=str(error)), None
-        if self.settings.budget and (record := Provenance.read(model)):
-            row = replace(row, protected=",".join(record.protected))
-        row, image = self._compiled(row, model, chip) if row.status in _SHIPPING else (row, None)
-        return row, Shipment(model, image, faultmap) if row.status in _SHIPPING else None
+            return _Outcome(replace(row, status="failed", reason=str(error)), chip)
 
-    def _compiled(self, row: ChipResult, model: Model, chip: Chip) -> tuple[ChipResult, bytes | None]:
-        """The last step for a chip that has passed so far: its image must pass too."""
-        image, network = self.compiler.compile(model) if self.compiler else None, find_network(model)
-        checks = check_image(image, network, chip) if image else check_without_image(network, chip)
-        if (status := status_of(checks)) != "passed":
-            return replace(row, status=status, passed=False, reason=problems_of(checks)), None
-        return row, image.file if image else None
-
-    def _unchecked(self, row: ChipResult, chip: Chip) -> tuple[ChipResult, Model]:
+    def _converted(self, chip: Chip, earlier: Earlier | None) -> tuple[Model, float | None]:
+        """The chip's artifact, and its SQNR on probes. An earlier artifact stands in only if it is the very same."""
+        if earlier and earlier.has_same_recipe and earlier.result.voltage == chip.faultmap.voltage:
+            return earlier.model, earlier.result.probe_sqnr_db
         conversion = convert_for(self.chips.original, chip, self.method, fidelity=True)
-        weights, _ = check_weights(find_network(conversion.model), chip)
         fidelity = conversion.fidelity
-        return replace(
-            row,
-            status="unchecked" if weights.passed else "failed",
-            method=conversion.provenance.method,
-            reason=weights.problem or "its accuracy was not checked",
-            probe_sqnr_db=fidelity.after.sqnr_db if fidelity and not conversion.samples else None,
-            far_from_original=fidelity is not None and fidelity.after.is_far,
-        ), conversion.model
+        return conversion.model, fidelity.after.sqnr_db if fidelity and not conversion.samples else None
 
-    def _judged(self, start: ChipResult, earlier: Model | None, chip: Chip) -> tuple[ChipResult, Model]:
-        model = earlier if earlier and self.chips.original.would_make(earlier, chip, self.method) else None
-        row = self._gated(start, model, chip) if model else None
-        if model is None or row is None or not row.passed:
-            model = self.chips.treat(chip, self.method)
-            row = self._gated(start, model, chip)
-        passes_nearest = row.passed if self.method == "nearest" else self._would_pass(chip, "nearest")
-        return replace(row, passes_unconverted=self._would_pass(chip, "none"), passes_nearest=passes_nearest), model
-
-    def _gated(self, row: ChipResult, model: Model, chip: Chip) -> ChipResult:
-        draws = self.chips.score(model, chip, self.settings.unknown)
-        checks = [
-            check_weights(find_network(model), chip)[0],
-            *worst_of([self.settings.limits.check(each) for each in draws]),
-        ]
-        status, values, record = status_of(checks), draws[0].values, Provenance.read(model)
+    def _gated(self, row: ChipResult, model: Model, chip: Chip) -> _Outcome:
+        network, record, judged = find_network(model), _record_of(model), self.chips.evaluator is not None
+        draws = self.chips.score(model, chip, self.settings.unknown) if judged else []
+        checks = self._check_outputs(draws, network, chip) if judged else []
+        image = self.compiler.compile(model) if self.compiler and status_of(checks) != "failed" else None
+        checks = check_artifact(network, chip, self.settings, image).checks + checks
+        status, values = status_of(checks), draws[0].values if judged else {}
         needed = [check.samples_needed for check in checks if check.undecided]
-        return replace(
+        row = replace(
             row,
             status=status,
             passed=status == "passed",
-            method=record.method if record else self.method,
+            method=record.method,
             accuracy=values.get("top1"),
             drop=values.get("drop"),
             agreement=values.get("agreement"),
@@ -136,12 +147,64 @@ class Binner:
             figures=plain(values),
             reason=problems_of(checks) or None,
             samples_needed=max(filter(None, needed)) if status == "undecided" and all(needed) else None,
+            far_from_original=not judged and bool(record.far_from_original),
+            voltage=chip.faultmap.voltage if status == "passed" else None,
+            protected=",".join(record.protected) if self.settings.budget else None,
         )
+        if status != "passed":
+            return _Outcome(row, chip)
+        if not judged:
+            uncompared = ", and its outputs could not be compared" if record.far_from_original is None else ""
+            row = replace(row, status="unchecked", passed=False, reason=f"its accuracy was not checked{uncompared}")
+        return _Outcome(row, chip, Shipment(model, image.file if image else None, chip.faultmap))
+
+    def _check_outputs(self, draws: list[Scores], network: Network, chip: Chip) -> list[Check]:
+        assert self.chips.evaluator
+        return check_outputs(draws, network, chip, self.settings, self.chips.evaluator)
+
+    def _keeping_earlier_release(self, job: Job, outcome: _Outcome) -> _Outcome:
+        """An artifact that an earlier release made with the same options may be in use, so it stays if it passes too.
+
+        Today's artifact must have passed first, or the earlier one would be a second chance.
+        """
+        if not (job.earlier and outcome.shipment and outcome.row.passed):
+            return outcome
+        old, new = _record_of(job.earlier.model), _record_of(outcome.shipment.model)
+        if old.version == new.version or _recorded_options(old) != _recorded_options(new):
+            return outcome
+        kept = self._gated(replace(outcome.row, probe_sqnr_db=None), job.earlier.model, outcome.chip)
+        return kept if kept.shipment else outcome
+
+    def _with_comparisons(self, outcome: _Outcome) -> ChipResult:
+        row, chip = outcome.row, outcome.chip
+        if not self.chips.evaluator:
+            return row
+        if self.chips.why_weights_do_not_tell(chip):
+            return replace(row, passes_unconverted=None, passes_nearest=None)
+        passes_nearest = row.passed if self.method == "nearest" else self._would_pass(chip, "nearest")
+        return replace(row, passes_unconverted=self._would_pass(chip, "none"), passes_nearest=passes_nearest)
 
     def _would_pass(self, chip: Chip, treatment: Treatment) -> bool:
         """Whether a simpler treatment meets the limits, which is only for comparing yields."""
         expected = self.chips.fault_free
         assert expected
-        limits, model = self.settings.limits, self.chips.treat(chip, treatment)
-        draws = self.chips.score(model, chip, self.settings.unknown, limits.most_wrong(expected))
-        return all(each.samples == expected.samples and status_of(limits.check(each)) == "passed" for each in draws)
+        try:
+            model = self.chips.treat(chip, treatment)
+            draws = self.chips.score(model, chip, self.settings.unknown, self.settings.limits.most_wrong(expected))
+        except UnusableCellError:
+            return False
+        if any(each.samples < expected.samples for each in draws):
+            return False
+        checks = check_faultmap(chip) + self._check_outputs(draws, find_network(model), chip)
+        return status_of(checks) == "passed"
+
+
+def _record_of(artifact: Model) -> Provenance:
+    record = Provenance.read(artifact)
+    assert record  # a fleet's artifacts are all converted
+    return record
+
+
+def _recorded_options(record: Provenance) -> Sequence[object]:
+    """What every release has recorded of how it converted, but for the hardware, which the gate checks."""
+    return record.source_sha256, record.method, record.reordered, record.keep, record.unknown_rate, record.data_sha256

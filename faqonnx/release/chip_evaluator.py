@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from faqonnx.base.errors import listing
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.conversion.holdout import Holdout
@@ -73,6 +74,15 @@ class ChipEvaluator:
         """The model's scores with the weights that the chip reads, for each draw of unknown faults, the worst first."""
         assert self.evaluator
         return score_draws(self.evaluator, find_network(model), chip, unknown, most_wrong=most_wrong)
+
+    def why_weights_do_not_tell(self, chip: Chip) -> str:
+        """If the faulty memory holds more than the weights whose faults `score` simulates, a clause that says so."""
+        mapping = chip.mapping
+        if mapping.is_whole_image:
+            return f"the mapping {mapping.name} puts a whole image into the faulty memory, with its scales and biases"
+        if floats := list(mapping.float_spans(self.original.network.weights, chip.protect)):
+            return f"the compiler stores {listing(floats)} as floats in the faulty memory"
+        return ""
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "original"}

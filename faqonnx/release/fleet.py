@@ -1,17 +1,17 @@
 """Converting one model for a whole lot of chips, and gating each result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from faqonnx import __version__
 from faqonnx.base.digests import settings_digest
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
+from faqonnx.base.unused import require_unused
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.unknown import UnknownFaults
@@ -26,11 +26,25 @@ from faqonnx.release.binning import Binner, Job
 from faqonnx.release.checks import Status
 from faqonnx.release.chip_evaluator import ChipEvaluator
 from faqonnx.release.gate_settings import GateSettings
+from faqonnx.release.identity import files_among, identity
 from faqonnx.release.image_checks import image_notes
 from faqonnx.release.limits import Limits
-from faqonnx.release.lot import ChipResult, ChipStatus, Lot
-from faqonnx.release.lot_maps import find_chips
+from faqonnx.release.lot import (
+    ARTIFACT,
+    EXTERNAL_DATA,
+    IMAGE,
+    JOINED_MAP,
+    ChipResult,
+    ChipStatus,
+    Entry,
+    Lot,
+    file_stem,
+)
+from faqonnx.release.lot_files import Inputs
+from faqonnx.release.lot_maps import TestedChip, find_chips
 from faqonnx.runtime.workers import Workers
+
+_TIMEOUT = 600  # seconds for one compilation
 
 
 @dataclass(frozen=True)
@@ -45,8 +59,8 @@ class Fleet(Result):
     min_yield: float | None
     digests: dict[str, str | None]
     folder: Path
-    resumed: int  # chips that an earlier run had finished
-    strays: list[str]  # models in the folder that are not of this run
+    resumed: int  # chips for which the result of an earlier run stands
+    strays: list[str]  # files in the folder that are not of this run
     notes: list[str]
     fault_free: Scores | None = field(repr=False)  # the original's scores, if there is data
     data_name: str = field(default="", repr=False)
@@ -66,13 +80,16 @@ class Fleet(Result):
 
     @property
     def yields(self) -> dict[str, float | None]:
-        """The shares of all chips that were shown to pass."""
-        counts = {
-            "unconverted": sum(chip.passes_unconverted for chip in self.chips),
-            "nearest": sum(chip.passes_nearest for chip in self.chips),
-            "faqonnx": self.count("passed"),
+        """The shares of all chips that were shown to pass. A share is None if that was not judged for every chip."""
+        passes = {
+            "unconverted": [chip.passes_unconverted for chip in self.chips],
+            "nearest": [chip.passes_nearest for chip in self.chips],
+            "faqonnx": [chip.passed for chip in self.chips],
         }
-        return {name: count / len(self.chips) if self.samples else None for name, count in counts.items()}
+        return {
+            name: each.count(True) / len(each) if self.samples and None not in each else None
+            for name, each in passes.items()
+        }
 
     @property
     def errors(self) -> int:
@@ -120,7 +137,7 @@ def fleet(
     config: PathLike | None = None,
     compile: str | None = None,
     section: str | None = None,
-    timeout: float = 600,
+    timeout: float | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     force: bool = False,
@@ -130,82 +147,70 @@ def fleet(
     """Convert the model for each chip, and write the artifacts that pass the gate on `data` into `folder`.
 
     The method is `calibrated` with `calibration_data` and `balanced` without. A folder among `faultmaps` stands for its
-    .npz files, nested ones too. A chip with maps at several voltages gets the lowest at which it passes.
-    A rerun does only the chips that are not finished, or whose map, model or settings have changed.
+    .npz files, nested ones too. A chip with maps at several voltages gets the lowest down to which it passes.
+    A rerun does only the chips that are not finished, or whose map, model or settings have changed. With a `metric` or
+    a compiler it judges every chip again.
     With `compile`, `section` and `timeout`, as for `learn_mapping`, each artifact's image is checked and kept too.
     The further `options` are those of `ConversionOptions`, `Limits`, `DataOptions`, `TaskOptions` and `UnknownFaults`.
     """
-    settings, conversion = (
-        GateSettings.load(config, mapping, protect, options | {"protect_budget": protect_budget}),
-        ConversionOptions.among(options),
-    )
-    conversion = replace(conversion, unknown_rate=settings.unknown.unknown_rate)  # the config may give it
+    settings = GateSettings.load(config, mapping, protect, options | {"protect_budget": protect_budget})
+    # The config may give the rate of unknown faults.
+    conversion = replace(ConversionOptions.among(options), unknown_rate=settings.unknown.unknown_rate)
     method = choose_method(method, has_data=calibration_data is not None, option="--calibration-data")
+    replace(conversion, unknown_rate=0).require_effect(method)  # unknown faults are judged under any method
+    reading, compiler = DataOptions.among(options), _compiler(compile, section, timeout, settings.mapping)
     _require_purpose(settings.limits, min_yield, has_data=data is not None)
+    if data is None:
+        _refuse_options_for_data(reading, settings.judging, calibrates=calibration_data is not None)
     if folder is None:
         raise InputError("Give a folder for the artifacts.")
-    if section and compile is None:
-        raise InputError("--section names a part of an image, but there is none. Add --compile.")
-    compiler = None if compile is None else Compiler(compile, section or settings.mapping.section, timeout)
     pool, tested = Workers(workers, scheduler), find_chips(faultmaps)
-    results = [chip.row for chip in tested]
     if data is None and (binned := next((chip for chip in tested if len(chip.voltages) > 1), None)):
         raise InputError(
             f"{binned.row.chip} has maps at several voltages, and only data can show at which it is good enough. Add --data"
             " and a limit, or give one voltage's maps."
         )
 
-    reading = DataOptions.among(options)
     dataset = None if data is None else Dataset.open(data, reading)
     calibration = None if calibration_data is None else Dataset.open(calibration_data, reading.without_labels())
     chips = ChipEvaluator.prepare(
         Model.load(model), dataset, calibration, conversion, settings.judging, remote=bool(scheduler)
     )
-    binner = Binner(chips, settings, method, compiler)
-    binner.check_settings(next((chip.sources[0] for chip in tested if not chip.row.error), None))
+    # The evaluator carries the user's metric to the workers, in a form that can travel.
+    binner = Binner(chips, replace(settings, judging=chips.judging), method, compiler)
+    binner.check_settings(chip.maps() for chip in tested if not chip.row.error)
     digests = {
         "model": chips.original.digest,
         "mapping": settings.mapping.digest,
         "data": chips.evaluator.digest if chips.evaluator else None,
         "calibration_data": chips.holdout.digest if chips.holdout else None,
     }
-    identity = [digests, settings.protect, settings.limits, method, conversion.reorder, conversion.kept, __version__]
-    identity += [chips.judging, chips.fault_free.task.identity if chips.fault_free else None]
-    identity += [[compiler.command, compiler.section]] if compiler else []
-    identity += [settings.unknown, settings.budget] if settings.unknown.count or settings.budget else []
-    notes = [
-        *settings.unknown.notes,
-        *settings.mapping.notes,
-        *image_notes(settings.mapping, "--compile", checked=bool(compiler)),
-    ]
-    if retested := [chip.row.chip for chip in tested if len(chip.sources) > max(len(chip.voltages), 1)]:
-        notes.append(f"Maps of one chip and one voltage were joined, as retests: {listing(retested)}.")
-    if compiler and dataset:
-        notes.append(
-            "The yields without conversion and with nearest rest on the weights alone: those were not compiled."
-        )
     given = [each for each in (dataset, calibration) if each]
+    data_files = files_among(*(each.files for each in given), *vars(reading).values())
+    entries = _entries(tested, binner, digests, data_files)
+    maps = [path for chip in tested for path in chip.files]
+    others = files_among(maps, chips.model.files, config, settings.mapping.path, settings.mapping.address_files)
+    # A compiler or a metric may read anything, so nothing can show that it would give the same result again.
+    resumes = not (compiler or settings.judging.metric)
 
-    with Lot.open(Path(folder), settings_digest(identity)) as lot:
-        inputs = [*chips.model.files, *(path for each in given for path in each.files)]
-        lot.require_room(
-            [row.chip for row in results if not row.error], judged=data is not None, force=force, inputs=inputs
-        )
-        if lot.is_finished and (missing := [row for row in results if row.error and not Path(row.faultmap).exists()]):
-            raise InputError(f"There is no {missing[0].faultmap}. Check the path. The lot in {folder} is as it was.")
-        finished = {place: lot.finished(row) for place, row in enumerate(results) if not row.error}
-        results = [finished.get(place) or row for place, row in enumerate(results)]
-        waiting = [place for place, row in finished.items() if row is None]
-
-        def jobs() -> Iterator[Job]:
-            for place in waiting:
-                row = results[place]
-                yield Job(
-                    place, row, [FaultMap.load(each) for each in tested[place].sources], lot.earlier_artifact(row.chip)
-                )
-
-        for done, (place, row, shipment) in enumerate(pool.run(Binner.bin, binner, jobs()), 1):
-            results[place] = row if row.error else lot.store(row, shipment)
+    with Lot.open(Path(folder), Inputs(data_files + others)) as lot:
+        missing = [each for chip in tested if chip.row.error for each in chip.files if not each.exists()]
+        if missing and lot.is_finished:
+            raise InputError(f"There is no {missing[0]}. Check the path. The lot in {folder} is as it was.")
+        lot.require_room(list(entries.values()), judged=data is not None, force=force)
+        results = [chip.row for chip in tested]
+        earlier = {place: lot.finished(entry) for place, entry in entries.items()}
+        waiting = []
+        for place, entry in entries.items():
+            if results[place].error:
+                lot.store(entry, results[place], None)
+            elif resumes and (row := earlier[place]):
+                results[place] = replace(row, faultmap=results[place].faultmap)
+            else:
+                waiting.append(place)
+        jobs = (Job(place, tested[place].row, tested[place].maps(), lot.earlier(entries[place])) for place in waiting)
+        for done, (place, row, shipment) in enumerate(pool.run(Binner.bin, binner, jobs), 1):
+            results[place] = lot.store(entries[place], row, shipment)
             progress("Converting chips", done, len(waiting))
         outcome = Fleet(
             model=chips.model.name,
@@ -217,14 +222,73 @@ def fleet(
             min_yield=min_yield,
             digests=digests,
             folder=lot.folder,
-            resumed=len(finished) - len(waiting),
-            strays=lot.strays(results),
-            notes=notes + [note for each in (*given, chips.fault_free) if each for note in each.notes],
+            resumed=sum(
+                replace(row, faultmap=results[place].faultmap) == results[place]
+                for place, row in earlier.items()
+                if row
+            ),
+            strays=[],
+            notes=_notes(binner, tested) + [note for each in (*given, chips.fault_free) if each for note in each.notes],
             fault_free=chips.fault_free,
             voltages=sorted({voltage for chip in tested for voltage in chip.voltages}),
         )
-        lot.finish(results, outcome.to_json())
-    return outcome
+        lot.finish(list(entries.values()), outcome.to_json())
+        return replace(outcome, strays=lot.strays(list(entries.values())))
+
+
+def _entries(
+    tested: list[TestedChip], binner: Binner, digests: dict[str, str | None], data_files: list[Path]
+) -> dict[int, Entry]:
+    """Each chip's entry in the lot, by its place in the manifest.
+
+    The recipe leaves out only what cannot change an artifact: the limits, the data that judges, and the compiler.
+    """
+    chips, settings = binner.chips, binner.settings
+    converting = replace(settings, limits=Limits()), chips.options, binner.method, digests | {"data": None}
+    # The original's figures also show whatever else has a say in how the data is read.
+    figures = (
+        [(each.name, each.value, each.doubt) for each in chips.fault_free.figures.values()] if chips.fault_free else []
+    )
+    recipe, judging = identity(converting), identity(settings, digests, data_files, figures, binner.compiler)
+    entries, stems = {}, {file_stem(chip.row.chip).casefold() for chip in tested if not chip.row.error}
+    for place, chip in enumerate(tested):
+        if not chip.row.error:
+            written = {EXTERNAL_DATA: chips.model.has_external_data, IMAGE: binner.compiler, JOINED_MAP: chip.is_joined}
+            suffixes = {ARTIFACT, *(suffix for suffix, is_written in written.items() if is_written)}
+            own = settings_digest([recipe, chip.identity])
+            entries[place] = Entry(chip.row.chip, own, settings_digest([own, judging]), suffixes)
+        elif file_stem(chip.row.chip).casefold() not in stems:  # its entry withdraws what an earlier map's run shipped
+            entries[place] = Entry(chip.row.chip, recipe="", settings="", suffixes=set())
+    return entries
+
+
+def _notes(binner: Binner, tested: list[TestedChip]) -> list[str]:
+    settings, compiles = binner.settings, binner.compiler is not None
+    notes = (
+        settings.unknown.notes + settings.mapping.notes + image_notes(settings.mapping, "--compile", checked=compiles)
+    )
+    if retested := [
+        chip.row.chip for chip in tested if chip.is_joined and len(chip.sources) > max(len(chip.voltages), 1)
+    ]:
+        notes.append(f"Maps of one chip and one voltage were joined, as retests: {listing(retested)}.")
+    if compiles and binner.chips.evaluator:
+        notes.append("The models without conversion and with nearest were not compiled, so only their weights count.")
+    return notes
+
+
+def _compiler(command: str | None, section: str | None, timeout: float | None, mapping: Mapping) -> Compiler | None:
+    if command is not None:
+        return Compiler(command, section or mapping.section, _TIMEOUT if timeout is None else timeout)
+    if section or timeout is not None:
+        raise InputError(
+            f"{'--section' if section else '--timeout'} is for a compiler, but there is none. Add --compile."
+        )
+    if mapping.is_whole_image:
+        raise InputError(
+            f"The mapping {mapping.name} puts a whole image into the faulty memory, so a chip cannot be judged by its"
+            " weights alone. Add --compile. If only the weights lie there, learn the mapping with --weights-only."
+        )
+    return None
 
 
 def _require_purpose(limits: Limits, min_yield: float | None, *, has_data: bool) -> None:
@@ -233,3 +297,10 @@ def _require_purpose(limits: Limits, min_yield: float | None, *, has_data: bool)
         raise InputError("Say when a chip is good enough, with --max-drop or another limit. Or leave out --data.")
     if min_yield is not None and not (has_data and 0 <= min_yield <= 1):
         raise InputError("--min-yield takes a share from 0 to 1, and needs --data and a limit.")
+
+
+def _refuse_options_for_data(reading: DataOptions, judging: TaskOptions, *, calibrates: bool) -> None:
+    """Without data to judge by, nothing reads labels or calls a metric, and only calibration reads samples."""
+    for_labels = [name for name, value in vars(reading.without_labels()).items() if value is None]
+    require_unused(reading, only=for_labels if calibrates else None, because="there is no --data")
+    require_unused(judging, only=("metric", "mask_255"), because="there is no --data")

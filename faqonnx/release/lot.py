@@ -2,6 +2,9 @@
 
 A chip's files are first written whole in a staging folder. While the folder holds a finished lot, they wait there until
 every chip is done, so a run that stops early leaves that lot as it was.
+
+A record has the digest of each file that was written for its chip. Only a file that still has that digest is ever
+deleted. Any other is left where it is, or renamed if its name is needed.
 """
 
 import hashlib
@@ -9,20 +12,25 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from faqonnx import __version__
 from faqonnx.base.errors import InputError, blame
-from faqonnx.base.files import check_output, make_folder, written_whole
+from faqonnx.base.files import make_folder, written_whole
 from faqonnx.base.records import RecordFormat
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.graph.model import Model
+from faqonnx.graph.records.provenance import Provenance
+from faqonnx.release.identity import file_sha256
+from faqonnx.release.lot_files import Inputs, is_taken, is_unchanged, withdraw
 from faqonnx.release.manifest import Manifest
 
 _MAX_STEM_LETTERS, _MAX_STEM_BYTES = 100, 230  # most file systems take names of 255 bytes
+# The endings of a chip's files: its artifact, external data, compiled image, and the map that was joined for it.
+ARTIFACT, EXTERNAL_DATA, IMAGE, JOINED_MAP = _SUFFIXES = ".onnx", ".onnx.data", ".image", ".faultmap"
 
 ChipStatus = Literal["passed", "failed", "undecided", "unchecked", "error"]
 
@@ -37,7 +45,7 @@ class ChipResult:
     rate: float | None = None
     passed: bool = False
     method: str | None = None
-    passes_unconverted: bool = False
+    passes_unconverted: bool | None = False  # None if only a compiled image could show it
     accuracy: float | None = None
     drop: float | None = None  # in points
     agreement: float | None = None
@@ -47,10 +55,10 @@ class ChipResult:
     reason: str | None = None  # why it has not passed
     error: str | None = None  # why it could not be judged
     status: ChipStatus = "error"  # a chip that was converted without data is `unchecked`
-    passes_nearest: bool = False
+    passes_nearest: bool | None = False
     samples_needed: int | None = None  # to decide an undecided chip
-    probe_sqnr_db: float | None = None  # of an unchecked chip's outputs, on made-up inputs
-    far_from_original: bool = False  # whether an unchecked chip's outputs are far from the original's
+    probe_sqnr_db: float | None = None  # of the outputs on made-up inputs, unless it was calibrated
+    far_from_original: bool = False  # whether its outputs are far from the original's, where no data judged it
     voltage: float | None = None  # the lowest at which it passes, if its maps have voltages
     protected: str | None = None  # the layers that were chosen within a budget, with commas between them
     image: str | None = None  # the artifact as it was compiled and checked
@@ -71,12 +79,31 @@ class Shipment(NamedTuple):
     faultmap: FaultMap
 
 
+class Earlier(NamedTuple):
+    """The artifact that an earlier run shipped for a chip, under whatever limits."""
+
+    model: Model
+    result: ChipResult
+    has_same_recipe: bool
+
+
+class Entry(NamedTuple):
+    """One chip, as this run wants it in the lot."""
+
+    chip: str
+    recipe: str  # a digest of all that its artifact depends on
+    settings: str  # a digest of all that its verdict depends on
+    suffixes: set[str]  # of the files that it gets if it ships
+
+
 @dataclass(frozen=True)
 class _Record:
-    """What is stored of a finished chip: a digest of the run's settings, and its row."""
+    """What is stored of a finished chip. Before version 3 it had neither `recipe` nor `files`."""
 
     settings: str
     result: ChipResult
+    recipe: str | None = None
+    files: dict[str, str] | None = None  # the SHA-256 of each file that was written, by its suffix
 
 
 def _add_status(record: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +111,9 @@ def _add_status(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"result": record["result"] | {"status": "passed" if record["result"]["passed"] else "failed"}}
 
 
-_RECORD = RecordFormat(_Record, "Delete it, and the chip is done again.", version=2, migrations={1: _add_status})
+_RECORD = RecordFormat(
+    _Record, "Delete it, and the chip is done again.", version=3, migrations={1: _add_status, 2: dict}
+)
 
 
 def file_stem(chip: str) -> str:
@@ -103,11 +132,9 @@ class _Shelf:
     artifacts: Path
     records: Path
 
-    def files(self, chip: str) -> list[Path]:
-        """The artifact, its external data, its compiled image, and the map that it was made for if that was joined."""
-        return [
-            self.artifacts / (file_stem(chip) + suffix) for suffix in (".onnx", ".onnx.data", ".image", ".faultmap")
-        ]
+    def files(self, chip: str) -> dict[str, Path]:
+        """The paths that a chip's files may have, by their suffixes."""
+        return {suffix: self.artifacts / (file_stem(chip) + suffix) for suffix in _SUFFIXES}
 
     def record_path(self, chip: str) -> Path:
         return self.records / f"{file_stem(chip)}.json"
@@ -119,30 +146,42 @@ class _Shelf:
             stored = path.read_bytes() if path.exists() else b""
         return _RECORD.loads(stored, str(path)) if stored else None
 
-    def intact_artifact(self, result: ChipResult) -> Model | None:
-        """The chip's artifact, if it and its image are the ones that its record names."""
-        artifact, _, image, _ = self.files(result.chip)
-        with suppress(InputError, OSError):
-            if result.image and hashlib.sha256(image.read_bytes()).hexdigest() != result.image_sha256:
-                return None
-            if result.artifact and (model := Model.load(artifact)).digest() == result.artifact_sha256:
-                return model
-        return None
+    def intact(self, chip: str) -> set[str]:
+        """The suffixes of the chip's files that are still as a fleet wrote them."""
+        record, paths = self.record(chip), self.files(chip)
+        if record is None:
+            return set()
+        if record.files is None:
+            return _intact_before_version_3(record.result, paths)
+        return {suffix for suffix, path in paths.items() if is_unchanged(path, record.files.get(suffix))}
+
+
+def _intact_before_version_3(result: ChipResult, paths: dict[str, Path]) -> set[str]:
+    """Those records have one digest for the artifact and its data. The artifact itself has that of the joined map."""
+    intact = {IMAGE} if is_unchanged(paths[IMAGE], result.image_sha256) else set()
+    with suppress(InputError):
+        if (model := Model.load(paths[ARTIFACT])).digest() == result.artifact_sha256:
+            intact |= {ARTIFACT, EXTERNAL_DATA} if model.has_external_data else {ARTIFACT}
+            record = Provenance.read(model)
+            if record and record.covers and FaultMap.load(paths[JOINED_MAP]).digest == record.faultmap_sha256:
+                intact.add(JOINED_MAP)
+    return intact
 
 
 class Lot:
-    """The folder of one run of `fleet`. `settings` is a digest of all that is the same for every chip."""
+    """The folder of one run of `fleet`. `inputs` are the files that the run reads, which stay where they are."""
 
-    def __init__(self, folder: Path, settings: str) -> None:
-        self.folder, self._settings, self._manifest = folder, settings, Manifest(folder)
+    def __init__(self, folder: Path, inputs: Inputs) -> None:
+        self.folder, self._inputs = folder, inputs
         self._published = _Shelf(folder, folder / ".records")
         self._staged = _Shelf(folder / ".records" / "staged", folder / ".records" / "staged")
+        self._manifest = Manifest(folder, self._published.records / "manifests.sha256")
 
     @classmethod
     @contextmanager
-    def open(cls, folder: Path, settings: str) -> Iterator["Lot"]:
+    def open(cls, folder: Path, inputs: Inputs) -> Iterator["Lot"]:
         """Only one fleet at a time may work in a folder. The lock ends with its process, however that ends."""
-        lot = cls(folder, settings)
+        lot = cls(folder, inputs)
         make_folder(lot._staged.records)
         try:
             lock = FileLock(lot._published.records / ".lock").acquire(blocking=False)
@@ -151,102 +190,104 @@ class Lot:
         with lock:
             yield lot
 
-    def require_room(self, chips: Sequence[str], *, judged: bool, force: bool, inputs: list[Path | None]) -> None:
-        """Refuse, before any work, to replace a file that no fleet wrote, or a verdict by no verdict."""
-        self._manifest.require_room(force=force, inputs=inputs)
-        for chip in chips:
-            record = self._published.record(chip)
+    @property
+    def is_finished(self) -> bool:
+        return self._manifest.exists
+
+    def require_room(self, entries: Sequence[Entry], *, judged: bool, force: bool) -> None:
+        """Refuse, before any work, to take the name of a file that no fleet wrote, or to replace a verdict by none."""
+        self._manifest.require_room(self._inputs, force=force)
+        for entry in entries:
+            record, paths = self._published.record(entry.chip), self._published.files(entry.chip)
             if record and record.result.is_judged and not judged and not force:
                 raise InputError(
                     f"The lot in {self.folder} was judged on data, and this run would ship its chips unjudged. Give --data"
                     " and a limit, or another folder, or --force."
                 )
-            # An empty record marks a chip whose files were being moved in.
-            ours = bool(record.result.artifact) if record else self._published.record_path(chip).exists()
-            artifact, data, image, joined = self._published.files(chip)
-            for path in (artifact, data, joined):
-                check_output(path, force=force or ours, inputs=inputs)
-            check_output(image, force=force or (bool(record.result.image) if record else ours), inputs=inputs)
+            # Where a fleet did write a file, one that was edited since is withdrawn without asking.
+            for suffix in entry.suffixes:
+                was_written = record and (record.result.artifact if record.files is None else suffix in record.files)
+                self._inputs.require_room(paths[suffix], may_move=force or bool(was_written))
 
-    def finished(self, chip: ChipResult) -> ChipResult | None:
-        """The chip's result from an earlier run with the same settings, if its files are whole."""
+    def finished(self, entry: Entry) -> ChipResult | None:
+        """The chip's result from an earlier run with the same settings, if its files are as that run left them."""
         for shelf in (self._staged, self._published):
-            record = shelf.record(chip.chip)
-            if record and record.settings == self._settings:
-                result = record.result
-                same = (result.chip, result.faultmap_sha256) == (chip.chip, chip.faultmap_sha256)
-                if same and (result.artifact is None or shelf.intact_artifact(result)):
-                    if shelf is self._published:
-                        self._unstage(chip.chip)
-                    return replace(result, faultmap=chip.faultmap)
-        self._unstage(chip.chip)
+            record, paths = shelf.record(entry.chip), shelf.files(entry.chip)
+            if record and record.settings == entry.settings and not record.result.error:
+                present = {suffix for suffix in entry.suffixes if is_taken(paths[suffix])}
+                if present == set(record.files or ()) == shelf.intact(entry.chip):
+                    return record.result
+            self._unstage(entry.chip)
         return None
 
-    def earlier_artifact(self, chip: str) -> Model | None:
-        """What an earlier run shipped for this chip, under whatever limits."""
-        record = self._published.record(chip)
-        return self._published.intact_artifact(record.result) if record else None
+    def earlier(self, entry: Entry) -> Earlier | None:
+        """What an earlier run shipped for this chip, if nobody has changed it."""
+        record, paths = self._published.record(entry.chip), self._published.files(entry.chip)
+        with suppress(InputError):
+            if record and (model := Model.load(paths[ARTIFACT])).digest() == record.result.artifact_sha256:
+                made = Provenance.read(model)  # an artifact that was kept from an earlier release is not today's
+                is_current = made is not None and made.version == __version__
+                return Earlier(model, record.result, is_current and record.recipe == entry.recipe)
+        return None
 
-    def store(self, result: ChipResult, shipment: Shipment | None) -> ChipResult:
+    def store(self, entry: Entry, result: ChipResult, shipment: Shipment | None) -> ChipResult:
         """Keep a chip's result and what it ships with. Returns the result with those files' names and digests."""
-        artifact, _, image, joined = self._staged.files(result.chip)
+        self._unstage(entry.chip)
+        paths = self._staged.files(entry.chip)
         if shipment:
-            shipment.model.save(artifact, force=True)
-            result = replace(result, artifact=artifact.name, artifact_sha256=shipment.model.digest())
+            shipment.model.save(paths[ARTIFACT])
+            result = replace(result, artifact=paths[ARTIFACT].name, artifact_sha256=shipment.model.digest())
         if shipment and shipment.faultmap.joined:
-            shipment.faultmap.save(joined, force=True)
+            shipment.faultmap.save(paths[JOINED_MAP])
         if shipment and shipment.image:
-            with written_whole(image) as file:
+            with written_whole(paths[IMAGE]) as file:
                 file.write(shipment.image)
-            result = replace(result, image=image.name, image_sha256=hashlib.sha256(shipment.image).hexdigest())
-        with written_whole(self._staged.record_path(result.chip)) as file:
-            file.write(_RECORD.dumps(_Record(self._settings, result)).encode())
+            result = replace(result, image=paths[IMAGE].name, image_sha256=file_sha256(paths[IMAGE]))
+        files = {suffix: file_sha256(path) for suffix, path in paths.items() if path.exists()}
+        with written_whole(self._staged.record_path(entry.chip)) as file:
+            file.write(_RECORD.dumps(_Record(entry.settings, result, entry.recipe, files)).encode())
         if not self.is_finished:
-            self._publish(result.chip)
+            self._publish(entry)
         return result
 
-    def strays(self, results: Sequence[ChipResult]) -> list[str]:
-        """The models in the folder that will not be of this run once it is finished."""
-        settled = {path.name for result in results if not result.error for path in self._published.files(result.chip)}
-        models = [path for pattern in ("*.onnx", "*.onnx.withdrawn*", "*.image") for path in self.folder.glob(pattern)]
-        return sorted(path.name for path in models if path.name not in settled)
-
-    def finish(self, results: Sequence[ChipResult], manifest: str) -> None:
+    def finish(self, entries: Sequence[Entry], manifest: str) -> None:
         """Put the staged files in place of the earlier lot. No manifest stands while artifacts change."""
         self._manifest.remove()
-        for result in results:
-            if not result.error and self._staged.record_path(result.chip).exists():
-                self._publish(result.chip)
+        for entry in entries:
+            self._publish(entry)
         self._manifest.write(manifest)
 
-    def _publish(self, chip: str) -> None:
-        published, staged = self._published.files(chip), self._staged.files(chip)
-        with blame(f"Cannot write {published[0]}", "Check the free space and the permissions there.", OSError):
-            self._keep_if_precious(chip)
-            self._published.record_path(chip).write_bytes(b"")
-            for path in published:  # the model first, so that it never stands beside another's data
-                path.unlink(missing_ok=True)
-            for new, path in zip(reversed(staged), reversed(published), strict=True):
-                if new.exists():
-                    new.replace(path)
-            self._staged.record_path(chip).replace(self._published.record_path(chip))
+    def strays(self, entries: Sequence[Entry]) -> list[str]:
+        """The models, images and maps in the finished lot's folder that are not of this run."""
+        records = {entry.chip: self._published.record(entry.chip) for entry in entries}
+        ours = {file_stem(chip) + suffix for chip, record in records.items() if record for suffix in record.files or ()}
+        patterns = (f"*{ARTIFACT}", f"*{IMAGE}", f"*{JOINED_MAP}", "*.withdrawn*")
+        return sorted({path.name for pattern in patterns for path in self.folder.glob(pattern)} - ours)
 
-    def _keep_if_precious(self, chip: str) -> None:
-        """Rename, and do not delete, an artifact that someone has replaced, or one that new data leaves undecided."""
-        old, new, files = self._published.record(chip), self._staged.record(chip), self._published.files(chip)
-        if not old or not new or not old.result.artifact or not files[0].exists():
+    def _publish(self, entry: Entry) -> None:
+        """Move the chip's staged files into the lot, if it has any.
+
+        The old files go first and the new model comes last, so that it never stands beside another's data. In between
+        the record changes, so that every file is named by the record that stands if the run is killed.
+        """
+        if (new := self._staged.record(entry.chip)) is None:
             return
-        if new.result.status == "undecided" or not self._published.intact_artifact(old.result):
-            suffixes = (".withdrawn" + f"-{number}" * (number > 1) for number in count(1))
-            suffix = next(each for each in suffixes if not files[0].with_name(files[0].name + each).exists())
-            for path in filter(Path.exists, files):
-                path.replace(path.with_name(path.name + suffix))
-
-    @property
-    def is_finished(self) -> bool:
-        return self._manifest.exists
+        published, staged = self._published.files(entry.chip), self._staged.files(entry.chip)
+        intact = self._published.intact(entry.chip)
+        ours = [path for suffix, path in published.items() if suffix in intact and path not in self._inputs]
+        in_the_way = [published[suffix] for suffix in entry.suffixes - intact if is_taken(published[suffix])]
+        with blame(f"Cannot write {published[ARTIFACT]}", "Check the free space and the permissions there.", OSError):
+            # An artifact that was not shown to be bad may already be in use, so it is not deleted.
+            if in_the_way or new.result.status in ("undecided", "error"):
+                withdraw([*ours, *in_the_way])
+            for path in ours:
+                path.unlink(missing_ok=True)
+            self._staged.record_path(entry.chip).replace(self._published.record_path(entry.chip))
+            for suffix in reversed(_SUFFIXES):
+                if staged[suffix].exists():
+                    staged[suffix].replace(published[suffix])
 
     def _unstage(self, chip: str) -> None:
         """Drop what a run with other settings left unfinished."""
-        for path in (self._staged.record_path(chip), *self._staged.files(chip)):
+        for path in (self._staged.record_path(chip), *self._staged.files(chip).values()):
             path.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.generate import merge_faultmaps
+from faqonnx.release.identity import identity
 from faqonnx.release.lot import ChipResult, file_stem
 
 Source = FaultMap | PathLike
@@ -22,7 +23,9 @@ class _Test(NamedTuple):
 
     source: Source
     row: ChipResult
-    has_id: bool
+    has_id: bool = False
+    is_joined: bool = False
+    identity: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,16 @@ class TestedChip:
     row: ChipResult
     sources: list[Source]
     voltages: list[float]
+    is_joined: bool = False  # whether its artifact is made for a map that joins several
+    identity: str = ""  # of all that its maps record, and not only of their faults
+
+    @property
+    def files(self) -> list[Path]:
+        paths = (source.path if isinstance(source, FaultMap) else Path(source) for source in self.sources)
+        return [path for path in paths if path]
+
+    def maps(self) -> list[FaultMap]:
+        return [FaultMap.load(source) for source in self.sources]
 
 
 def find_chips(faultmaps: Sequence[Source]) -> list[TestedChip]:
@@ -41,14 +54,14 @@ def find_chips(faultmaps: Sequence[Source]) -> list[TestedChip]:
         try:
             faultmap = FaultMap.load(source)
         except InputError as error:
-            groups[place].append(
-                _Test(source, ChipResult(Path(str(source)).stem, str(source), error=str(error)), False)
-            )
+            groups[place].append(_Test(source, ChipResult(Path(str(source)).stem, str(source), error=str(error))))
             continue
         row = ChipResult(
             faultmap.name, str(faultmap.path or ""), faultmap.digest, faultmap.rate, voltage=faultmap.voltage
         )
-        groups[file_stem(row.chip).casefold()].append(_Test(source, row, bool(faultmap.chip_id)))
+        recorded = identity(faultmap.name, replace(faultmap, path=None))
+        test = _Test(source, row, bool(faultmap.chip_id), bool(faultmap.joined), recorded)
+        groups[file_stem(row.chip).casefold()].append(test)
     # An unreadable map that is named after a chip may be that chip's, at a voltage that its artifact would then miss.
     for key, (broken, *_) in list(groups.items()):
         if not broken.row.error:
@@ -61,7 +74,7 @@ def find_chips(faultmaps: Sequence[Source]) -> list[TestedChip]:
 
 
 def cumulative(maps: Sequence[FaultMap]) -> list[FaultMap]:
-    """Return a map for each of a chip's voltages, the lowest first, with the faults of all higher voltages as well.
+    """Return a map for each of a chip's voltages, the highest first, with the faults of all higher voltages as well.
 
     A bit that fails one way at one voltage and the other way at a higher one rules the lower voltage out, and all below.
     """
@@ -70,12 +83,12 @@ def cumulative(maps: Sequence[FaultMap]) -> list[FaultMap]:
     joined: list[FaultMap] = []
     for voltage in sorted({each.voltage or 0 for each in maps}, reverse=True):
         try:
-            found = merge_faultmaps([*joined[:1], *(each for each in maps if (each.voltage or 0) == voltage)])
+            found = merge_faultmaps([*joined[-1:], *(each for each in maps if (each.voltage or 0) == voltage)])
         except InputError:
             if not joined or len({(each.shape, each.cell_bits) for each in maps}) > 1:
                 raise
             break
-        joined.insert(0, replace(found, chip_id=maps[0].name))
+        joined.append(replace(found, chip_id=maps[0].name))
     return joined
 
 
@@ -89,11 +102,10 @@ def _as_chip(tests: list[_Test]) -> TestedChip:
     (first, *others), rows = tests, [test.row for test in tests]
     voltages = sorted({row.voltage for row in rows if row.voltage})
     if not others:
-        return TestedChip(replace(first.row, voltage=None), [first.source], voltages)
+        return TestedChip(replace(first.row, voltage=None), [first.source], voltages, first.is_joined, first.identity)
     if error := next((row.error for row in rows if row.error), None):
-        return TestedChip(
-            ChipResult(first.row.chip, "; ".join(row.faultmap for row in rows), error=error), [], voltages
-        )
+        row = ChipResult(first.row.chip, "; ".join(row.faultmap for row in rows), error=error)
+        return TestedChip(row, [test.source for test in tests], voltages)
     # Maps of one name and one voltage are retests only if they lie side by side: each wafer's folder may have its die1.
     places = {(row.voltage, Path(row.faultmap).parent) for row in rows}
     are_retests = all(test.has_id for test in tests) and len(places) == len({row.voltage for row in rows})
@@ -112,7 +124,8 @@ def _as_chip(tests: list[_Test]) -> TestedChip:
     row = ChipResult(
         first.row.chip, "; ".join(row.faultmap for row in rows), digest, max(row.rate or 0 for row in rows)
     )
-    return TestedChip(row, [test.source for test in tests], voltages)
+    recorded = settings_digest([test.identity for test in tests])
+    return TestedChip(row, [test.source for test in tests], voltages, is_joined=True, identity=recorded)
 
 
 def _expand(faultmaps: Sequence[Source]) -> list[Source]:

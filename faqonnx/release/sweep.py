@@ -1,5 +1,6 @@
 """Accuracy against fault rate, for each method, over several random chips."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,7 +8,7 @@ from itertools import product, takewhile
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from faqonnx.base.errors import InputError
+from faqonnx.base.errors import InputError, UnusableCellError
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
@@ -25,19 +26,27 @@ from faqonnx.evaluation.figure import Figure
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.graph.model import Model, ModelSource
+from faqonnx.release.artifact import check_coverage
 from faqonnx.release.chip_evaluator import ChipEvaluator, Treatment
 from faqonnx.runtime.workers import Workers
+
+_USUALLY_PROTECTED = ("first", "last")
 
 
 @dataclass(frozen=True)
 class Point:
-    """The figure at one fault rate, over all chips and for each."""
+    """The figure at one fault rate: for each chip, and over those that can hold the model. It is None for any other."""
 
     rate: float
     mean: float
     min: float
     max: float
-    chips: list[float]
+    chips: list[float | None]
+
+    @classmethod
+    def of(cls, rate: float, chips: list[float | None]) -> "Point":
+        values = [value for value in chips if value is not None] or [math.nan]
+        return cls(rate=rate, mean=fmean(values), min=min(values), max=max(values), chips=chips)
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ def sweep(
     max_drop: float = 1.0,
     calibration_data: DataSource | None = None,
     mapping: Mapping | PathLike = "tpu",
-    protect: str | Sequence[str] = ("first", "last"),
+    protect: str | Sequence[str] = _USUALLY_PROTECTED,
     rows: int = 256,
     columns: int = 256,
     workers: int | None = None,
@@ -111,31 +120,40 @@ def sweep(
     chips = ChipEvaluator.prepare(Model.load(model), dataset, calibration, conversion, judging, remote=bool(scheduler))
     patterns = tuple(split_list(protect))
     if not Chip(example, layout, patterns).place(chips.original.network.weights):
+        if patterns != _USUALLY_PROTECTED:
+            raise InputError(
+                "Every layer is protected, so no fault could show. Protect only those in fault-free memory."
+            )
         patterns = ()  # a model of two layers would have nothing left in the buffer
     assert chips.fault_free
     _require_sensitive(chips.fault_free, max_drop)
-    headline = chips.fault_free.headline
+    headline, protections, notes = chips.fault_free.headline, list(dict.fromkeys([(), patterns])), unknown.notes
+    if problem := _why_faults_would_not_show(chips, Chip(example, layout, ())):
+        if patterns == _USUALLY_PROTECTED or _why_faults_would_not_show(chips, Chip(example, layout, patterns)):
+            raise InputError(f"The sweep cannot tell which fault rate is tolerated: {problem}.")
+        protections = [patterns]
+        notes.append(f"There are no curves without protection: {problem}.")
 
     treatments: list[Treatment] = ["none", "nearest", "balanced", "calibrated"]
-    variants = list(product(dict.fromkeys([(), patterns]), treatments if calibration else treatments[:-1]))
+    variants = list(product(protections, treatments if calibration else treatments[:-1]))
     jobs = (
         (_Case(protected, treatment, rate, seed), generate(rate, seed))
         for rate, seed in product(rates, range(seeds))
         for protected, treatment in variants
     )
-    found: dict[_Case, float] = {}
+    found: dict[_Case, float | None] = {}
     for case, value in pool.run(_measure, (chips, layout, unknown, headline.name), jobs):
         found[case] = value
         progress("Sweeping", len(found), len(rates) * seeds * len(variants))
 
+    def is_within_drop(value: float | None) -> bool:
+        return value is not None and round(headline.points_lost(value), 9) <= max_drop
+
     def curve(protected: tuple[str, ...], treatment: Treatment) -> Curve:
-        points = []
-        for rate in rates:
-            values = [found[_Case(protected, treatment, rate, seed)] for seed in range(seeds)]
-            points.append(Point(rate=rate, mean=fmean(values), min=min(values), max=max(values), chips=values))
-        within = takewhile(
-            lambda point: all(round(headline.points_lost(value), 9) <= max_drop for value in point.chips), points
-        )
+        points = [
+            Point.of(rate, [found[_Case(protected, treatment, rate, seed)] for seed in range(seeds)]) for rate in rates
+        ]
+        within = takewhile(lambda point: all(map(is_within_drop, point.chips)), points)
         return Curve(treatment, bool(protected), points, max((point.rate for point in within), default=None))
 
     return Sweep(
@@ -149,8 +167,20 @@ def sweep(
         max_drop=max_drop,
         protect=list(patterns),
         curves=[curve(*variant) for variant in variants],
-        notes=unknown.notes + chips.fault_free.notes + dataset.notes + (calibration.notes if calibration else []),
+        notes=notes + chips.fault_free.notes + dataset.notes + (calibration.notes if calibration else []),
     )
+
+
+def _why_faults_would_not_show(chips: ChipEvaluator, chip: Chip) -> str:
+    """If something lies in the faulty memory whose faults could not change the figure, a clause that says so."""
+    assert chips.evaluator and chips.fault_free
+    if reason := chips.why_weights_do_not_tell(chip):
+        return (
+            f"only faults in quantized weights are simulated, and {reason}. Judge the chips' images with `faqonnx fleet"
+            " --compile`. If only the weights lie in that memory, learn the mapping with --weights-only"
+        )
+    outputs = set(chips.fault_free.headline.outputs or chips.fault_free.task.judged_outputs)
+    return check_coverage(chips.evaluator, outputs, list(chip.place(chips.original.network.weights))).problem
 
 
 def _require_sensitive(fault_free: Scores, max_drop: float) -> None:
@@ -176,7 +206,10 @@ class _Case(NamedTuple):
 
 def _measure(
     shared: tuple[ChipEvaluator, Mapping, UnknownFaults, str], job: tuple[_Case, FaultMap]
-) -> tuple[_Case, float]:
+) -> tuple[_Case, float | None]:
     (chips, mapping, unknown, figure), (case, faultmap) = shared, job
     chip = Chip(faultmap, mapping, case.protected)
-    return case, chips.score(chips.treat(chip, case.treatment), chip, unknown)[0].values[figure]
+    try:
+        return case, chips.score(chips.treat(chip, case.treatment), chip, unknown)[0].values[figure]
+    except UnusableCellError:
+        return case, None

@@ -38,6 +38,8 @@ class Workers:
     def __post_init__(self) -> None:
         if self.count is not None and self.count < 1:
             raise InputError(f"{self.count} workers can do nothing. Give 1 or more.")
+        if self.scheduler and self.count:
+            raise InputError("--workers counts local processes, and a Dask scheduler has its own. Give one of the two.")
         if self.scheduler:
             require_extra("distributed", "cluster")
 
@@ -55,7 +57,9 @@ class Workers:
         if not first or (len(first) == 1 and not self.scheduler):
             yield from (function(shared, job) for some in (first, jobs) for job in some)
             return
-        payload = pickle.dumps(shared)
+        remedy = "Give --workers 1, or let your own functions open their files and connections when they are called."
+        with blame("The work cannot be sent to other processes", remedy, pickle.PicklingError, TypeError):
+            payload = pickle.dumps(shared)
         token = hashlib.sha256(payload).hexdigest()
         with connect(self.scheduler, payload) if self.scheduler else _local_pool(len(first), payload) as pool:
             waiting = (pool.submit(_work, function, token, pool.payload, job) for some in (first, jobs) for job in some)

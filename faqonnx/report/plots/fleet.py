@@ -33,8 +33,9 @@ def fleet_figures(result: "Fleet") -> dict[str, Figure]:
 def _yield_figure(result: "Fleet") -> Figure:
     figure, axes = new_plot("Yield", "", "Chips that pass (%)", _SIZE)
     names = [METHOD_NAMES["none"], METHOD_NAMES["nearest"], f"faqonnx ({result.method})"]
-    shares = [100 * (share or 0) for share in result.yields.values()]
-    axes.bar_label(axes.bar(names, shares, color=list(METHOD_COLOURS.values())[:3]), fmt="%.1f%%")
+    for name, share, colour in zip(names, result.yields.values(), METHOD_COLOURS.values(), strict=False):
+        if share is not None:
+            axes.bar_label(axes.bar(name, 100 * share, color=colour), fmt="%.1f%%")
     axes.set_ylim(0, 108)
     if result.min_yield is not None:
         label = f"required: {result.min_yield:.1%}"

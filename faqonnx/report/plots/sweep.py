@@ -36,10 +36,11 @@ def sweep_figure(result: "Sweep") -> Figure:
             color=METHOD_COLOURS[curve.method],
             label=curve_name(curve),
         )
-    values = [value for curve in result.curves for point in curve.points for value in point.chips]
+    chips = (value for curve in result.curves for point in curve.points for value in point.chips)
+    values = [np.nan if value is None else value for value in chips]
     set_upright_scale(axes, measured, [measured.value, *values])
     if not np.isfinite(values).all():
-        axes.set_xlabel(f"{x_label}\nPoints that are not finite are left out.")
+        axes.set_xlabel(f"{x_label}\nLost chips and points that are not finite are left out.")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
     return figure

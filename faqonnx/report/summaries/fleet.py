@@ -30,17 +30,12 @@ def describe_fleet(result: "Fleet") -> Document:
         else ""
     )
     methods = Counter(chip.method for chip in chips if chip.artifact)
+    names = {"unconverted": "unconverted", "nearest": "with nearest", "faqonnx": f"with {result.method}"}
     facts = [
         ("Model", result.model),
         ("Limits", f"{', '.join(limits)}, {sure}, on {result.samples:,} samples" if limits else ""),
         ("Fault-free", ", ".join(f"{each.title} {each.form.format(each.value)}" for each in figures)),
-        (
-            "Yield",
-            f"{shares['unconverted']:.1%} unconverted, {shares['nearest']:.1%} with nearest,"
-            f" {shares['faqonnx']:.1%} with {result.method}"
-            if result.samples
-            else "",
-        ),
+        ("Yield", ", ".join(f"{share:.1%} {names[key]}" for key, share in shares.items() if share is not None)),
         (
             "Yield by voltage",
             ", ".join(f"{each['yield']:.1%} at {each['voltage']:g} V" for each in result.yield_by_voltage),
@@ -48,7 +43,7 @@ def describe_fleet(result: "Fleet") -> Document:
         ("Artifacts", ", ".join(f"{count:,} {method}" for method, count in methods.items())),
         ("Undecided", f"{result.undecided:,} of the chips{more}" if result.undecided else ""),
         ("Far from the original", listing([chip.chip for chip in chips if chip.far_from_original])),
-        ("Resumed", f"{result.resumed:,} chips were finished already" if result.resumed else ""),
+        ("Resumed", f"{result.resumed:,} chips have the result of an earlier run" if result.resumed else ""),
         *notes(result.notes),
         ("Not of this run", listing(result.strays)),
         ("Written to", str(result.folder)),
@@ -131,7 +126,7 @@ def _fleet_verdict(result: "Fleet") -> str:
             " --data and a limit"
         )
         if far := sum(chip.far_from_original for chip in result.chips):
-            verdict += f". The outputs of {far:,} are FAR from the original's"
+            verdict += f". The outputs of {far:,} are FAR from the original's, and get no artifact"
     else:
         verdict = f"{result.count('passed'):,} of {total:,} chips pass: a yield of {result.yields['faqonnx']:.1%}"
         verdict += "" if result.min_yield is None else f", against the {result.min_yield:.1%} required"

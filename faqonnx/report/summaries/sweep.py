@@ -27,12 +27,12 @@ def describe_sweep(result: "Sweep") -> Document:
         for curve in result.curves
     ]
     best = max(
-        (curve for curve in result.curves if not curve.protected),
+        (curve for curve in result.curves if curve.protected == result.curves[0].protected),
         key=lambda curve: -1 if curve.tolerated_rate is None else curve.tolerated_rate,
     )
     within = _within(result)
     verdict = (
-        f"With no layer protected, no rate tested stays {within}."
+        f"With {'these layers' if best.protected else 'no layer'} protected, no rate tested stays {within}."
         if best.tolerated_rate is None
         else f"Every chip stays {within} up to a fault rate of {best.tolerated_rate * 100:g}%, with {curve_name(best)}."
     )
@@ -50,6 +50,8 @@ def describe_sweep(result: "Sweep") -> Document:
     table = Table(title, [["Method", *rates, "Highest rate"], *rows])
     words = figure_terms([result.figure]) | terms("Stuck bit", "Fault rate")
     words["Highest rate"] = f"The highest fault rate tested up to which every chip stays {within}."
+    if any(None in point.chips for curve in result.curves for point in curve.points):
+        words["Lost"] = "A chip with a cell that can hold no allowed value. It is left out of the mean."
     words |= method_terms(curve.method for curve in result.curves) | (terms("Protected") if result.protect else {})
     return Document(
         "Sweep",
@@ -83,7 +85,12 @@ def _within(result: "Sweep") -> str:
 
 
 def _cell(figure: "Figure", point: "Point") -> str:
+    lost = point.chips.count(None)
+    if lost == len(point.chips):
+        return "all lost"
     if is_share(figure):
-        return f"{point.mean:.1%} ({100 * point.min:.1f} to {100 * point.max:.1f})"
-    low, high = (figure.form.format(value).split()[0] for value in (point.min, point.max))
-    return f"{figure.form.format(point.mean)} ({low} to {high})"
+        values = f"{point.mean:.1%} ({100 * point.min:.1f} to {100 * point.max:.1f})"
+    else:
+        low, high = (figure.form.format(value).split()[0] for value in (point.min, point.max))
+        values = f"{figure.form.format(point.mean)} ({low} to {high})"
+    return values + (f", {lost} lost" if lost else "")
