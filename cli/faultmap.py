@@ -89,6 +89,14 @@ def generate(output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     metavar="VALUE",
     help="Of a log with several voltages, take this one, `all`, or `each` into a map of its own.",
 )
+@click.option(
+    "--read-word",
+    type=click.Choice(["first", "second"]),
+    help="Which was read, where a line says only A vs B or A != B.",
+)
+@click.option(
+    "--skip", multiple=True, metavar="REGEX", help="Lines that match say nothing about the buffer. Repeatable."
+)
 @cell_bits
 @tested
 @saving

@@ -36,6 +36,11 @@ def is_condition(name: str) -> bool:
     return _kind(name) is not None
 
 
+def without_conditions(text: str) -> str:
+    """Return a line in lower case without the conditions that it states."""
+    return _STATED.sub(" ", _STATED_VOLTAGE.sub(" ", _FORMER_VALUE.sub("to", text)))
+
+
 class Conditions:
     """The test conditions that are in force as a log is read. A change is refused or noted, by its kind."""
 
@@ -46,6 +51,19 @@ class Conditions:
         self._replaced: set[str] = set()  # those that a later line may have set under another name
         self._last_seen: dict[str, str] | None = None
         self._last_admitted: dict[str, str] | None = None
+        self._map_voltages: tuple[str, ...] | None = None  # those of the faults that were admitted
+
+    @property
+    def voltages(self) -> tuple[str, ...]:
+        """The voltages that are in force."""
+        return tuple(_voltages({name: value for name, value in self.current.items() if name not in self._replaced}))
+
+    def are_of_map(self, voltages: tuple[str, ...]) -> bool:
+        """Return whether a test at these voltages was one under the same conditions as the map's faults."""
+        own = self._map_voltages
+        if own is None or self._settings.voltage == "all":
+            return True
+        return bool(voltages) == bool(own) and all(any(_same(each, other) for other in own) for each in voltages)
 
     def read_text(self, text: str) -> None:
         """Take up what a comment or a console line states, as in `die=2`, `VDD = 0.7` or `Now at 700 mV`."""
@@ -80,7 +98,7 @@ class Conditions:
         if now != self._last_admitted:
             if self._last_admitted is not None:
                 self._compare(line, self._last_admitted, now)
-            self._last_admitted = dict(now)
+            self._last_admitted, self._map_voltages = dict(now), self.voltages
         return True
 
     def finish(self) -> None:

@@ -8,9 +8,10 @@ from functools import lru_cache
 from faqonnx.base.tables import read_lines
 from faqonnx.chip.logs.columns import DATA_ROLES, NAMES, PLACE_ROLES, find_roles, role_of
 from faqonnx.chip.logs.conditions import Conditions
-from faqonnx.chip.logs.fragments import FAILURE_WORD, Fragments
+from faqonnx.chip.logs.fragments import Fragments
+from faqonnx.chip.logs.passes import Passes
 from faqonnx.chip.logs.records import AddressUnit, ImportSettings, Reading, Row
-from faqonnx.chip.logs.summaries import ERROR_COUNT, Summaries
+from faqonnx.chip.logs.unread import UnreadLines, require_no_failure
 
 Fault = dict[str, str]  # cells by role
 
@@ -26,18 +27,23 @@ _LABELLED = re.compile(
 )
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[a-z]|\x08")
 
-# The formats are those of app/error.c in MemTest86+, cmd/mem.c in U-Boot and src/worker.cc in stressapptest.
+# The formats are those of app/error.c in MemTest86+, cmd/mem.c in U-Boot, src/worker.cc in stressapptest,
+# libbase/memtest.c in LiteX and tests.c in memtester.
 _MEMTEST_PLACE = r"\b([0-9a-f]{9,}) +(?:\( *[\d.]+ ?[kmgt]?b\)|- +[\d.]+ ?mb)"
 _MEMTEST_PLUS = re.compile(rf"{_MEMTEST_PLACE} +({_HEX}) +({_HEX})\b")
 _STRESSAPPTEST = re.compile(
     rf"miscompare on .* at 0x({_HEX})\(0x({_HEX})[:)].*?\bread:(0x{_HEX}), reread:(0x{_HEX}),? expected:(0x{_HEX})"
 )
 _KNOWN_TESTER = re.compile(
-    rf"\[mem (error|warning)|mem error @|failure \(read/write\)|miscompare on|b\) +{_HEX}|mb +{_HEX}"
+    rf"\[mem (error|warning)|mem error @|failure \(read/write\)|miscompare on|memtest_\w+ error|b\) +{_HEX}|mb +{_HEX}"
 )
-_WIRING_FAULT = re.compile(r"failure: address bit|failure \(data line\)|\[mem error - addr|tag from 0x")
-_FAILURE = re.compile(
-    r"\[mem (error|warning)|mem error @|^\W*failure[: ]|miscompare on|parity error det|ecc error - ch|" + _MEMTEST_PLACE
+_WIRING_FAULT = re.compile(
+    r"failure: address bit|failure \(data line\)|\[mem error - addr|tag from 0x|memtest_addr error"
+)
+_TWO_COPIES = re.compile(rf"failure: 0x{_HEX} != 0x{_HEX} at (offset|physical address)")
+_UNLABELLED_PAIR = re.compile(rf"\b((?:0x)?{_HEX}) (?:vs\.?|!=|<>) ((?:0x)?{_HEX})\b")
+_END_OF_TEST = re.compile(
+    r"iteration\(s\) with \d+ errors|found \d+ hardware incidents|cumulative error count: \d|^memtest (ok|ko)"
 )
 
 
@@ -55,8 +61,8 @@ class ConsoleLog:
 
     @classmethod
     def find(cls, settings: ImportSettings) -> "ConsoleLog | None":
-        """Return the file as a console log, or None if it has neither a fault nor a tester's count of errors."""
-        has_count = False
+        """Return the file as a console log, or None if it has neither a fault nor a tester's last word."""
+        is_log = False
         for line, text in _lines(settings):
             if faults := _faults(line, text, settings, Reading()):
                 known = _KNOWN_TESTER.search(text) is not None  # these count bytes, and write in hexadecimal
@@ -66,13 +72,15 @@ class ConsoleLog:
                     radices=dict.fromkeys(PLACE_ROLES + DATA_ROLES, 16) if known else {},
                     address_unit="byte" if known else "word" if re.search(r"word[ _-]?addr", text) else None,
                     first_fault=text,
+                    shows_patterns="memtest_" not in text,  # LiteX writes random data, once
                 )
-            has_count = has_count or ERROR_COUNT.search(text) is not None
-        return cls(settings=settings, roles={}, radices={}, address_unit=None) if has_count else None
+            is_log = is_log or (_END_OF_TEST.search(text) is not None and not settings.skips(text))
+        return cls(settings=settings, roles={}, radices={}, address_unit=None) if is_log else None
 
     def rows(self, reading: Reading) -> Iterator[Row]:
         reading.format = "console log"
-        conditions, summaries = Conditions(self.settings, reading), Summaries(self.settings)
+        conditions, unread = Conditions(self.settings, reading), UnreadLines(self.settings)
+        passes = Passes(self.settings, conditions)
         fragments, listed = Fragments(self.settings, self.first_fault), 0
         for line, text in _lines(self.settings):
             conditions.read_text(text)
@@ -80,9 +88,10 @@ class ConsoleLog:
             listed += len(faults)
             if faults:
                 fragments.check_fault(line, text, faults[-1], is_padded=bool(self.radices))
-            else:
+            elif not self.settings.skips(text):
                 fragments.check_other(line, text)
-                summaries.read_text(line, text)
+                unread.check(line, text)
+                passes.read_text(text)
             if not faults or not conditions.admit(line):
                 reading.skip(line)
                 continue
@@ -92,7 +101,8 @@ class ConsoleLog:
                 yield line, [fault[role] for role in self.roles]
         fragments.finish()
         conditions.finish()
-        summaries.check(listed)
+        unread.finish(listed)
+        reading.written |= passes.written()
 
 
 def gives_place(text: str) -> bool:
@@ -131,7 +141,15 @@ def _lines(settings: ImportSettings) -> Iterator[tuple[int, str]]:
 
 
 def _faults(line: int, text: str, settings: ImportSettings, reading: Reading) -> list[Fault]:
-    """Return the faults on a line. A line that reports a failure which cannot be placed is refused, never skipped."""
+    """Return the faults on a line. A failure of a known kind that cannot be placed is refused."""
+    if settings.skips(text):
+        return []
+    if _TWO_COPIES.search(text):
+        raise settings.error(
+            line,
+            "memtester reports a failure, but it compares two copies and does not say which is wrong. Retest with a tester"
+            " that gives the address and the expected word, or import dumps",
+        )
     if _WIRING_FAULT.search(text):
         raise settings.error(
             line,
@@ -147,23 +165,17 @@ def _faults(line: int, text: str, settings: ImportSettings, reading: Reading) ->
         return [{"address": hex(start), "read": read, "expected": expected}]
     if ("b)" in text or "mb" in text) and (rows := _MEMTEST_PLUS.findall(text)):  # the pattern alone is slow
         return [{"address": address, "read": read, "expected": expected} for address, expected, read in rows]
+    if (pair := _UNLABELLED_PAIR.search(text)) and gives_place(text) and not labelled_fault(text, settings):
+        if not settings.read_word:
+            raise settings.error(
+                line,
+                f"this line does not say which of {pair[1]} and {pair[2]} was read, and a swap would invert every fault."
+                " State it with --read-word first or second (LiteX prints it first)",
+            )
+        read, expected = pair.groups()[:: 1 if settings.read_word == "first" else -1]
+        text = text.replace(pair[0], f"read {read} expected {expected}")
     if fault := labelled_fault(text, settings):
-        if "read" in fault and fault["read"] == fault.get("expected") and FAILURE_WORD.search(text):
-            raise settings.error(line, "this line reports a failure, but its two words are equal. Mend or remove it")
+        if "read" in fault and fault["read"] == fault.get("expected"):
+            require_no_failure(settings, line, text)
         return [fault]
-    if _FAILURE.search(text) or _has_part_of_fault(text):
-        raise settings.error(
-            line,
-            "this line reports a failure, but does not give, once each, its address, what was read and what was"
-            " expected. Mend it if it was cut or wrapped, give --pattern, or remove it if it is not about the buffer",
-        )
     return []
-
-
-def _has_part_of_fault(text: str) -> bool:
-    """Return whether a line compares two words, or has a word such as FAIL and some of a fault's values."""
-    roles = {role for role, _ in _labelled_values(text)}
-    plain = {_role(label) for label, _ in _LABELLED.findall(text) if label not in _VAGUE_LABELS}
-    if {"read", "expected"} <= (plain if roles.isdisjoint(PLACE_ROLES) else roles):
-        return True
-    return FAILURE_WORD.search(text) is not None and (len(roles) > 1 or bool(plain) or gives_place(text))

@@ -63,7 +63,13 @@ class _FaultReader:
         if settings.base and "row" in log.roles:
             raise InputError(f"{settings.path} gives rows and columns, not addresses. Leave out --base.")
         if settings.pattern is not None and "expected" in log.roles:
-            raise InputError(f"{settings.path} gives the expected values. Leave out --pattern.")
+            raise InputError(
+                f"{settings.path} gives the expected values. Leave out --pattern; --tested states what else was written."
+            )
+        if settings.data_radix and log.roles and log.roles.keys().isdisjoint(DATA_ROLES):
+            raise InputError(f"{settings.path} gives no words of data, so --data-radix has no effect. Leave it out.")
+        if settings.address_unit == "word" and "byteaddress" in log.roles:
+            raise InputError(f"{settings.path} says that its addresses count bytes. Leave out --address-unit.")
         self.stated_unit = "byte" if "byteaddress" in log.roles else settings.address_unit or log.address_unit
         usual: AddressUnit = "byte" if log.is_console and "row" not in log.roles else "word"
         self.unit = self.stated_unit or usual
@@ -103,16 +109,18 @@ class _FaultReader:
                     )
         assumed_words = "address" in self.log.roles and not self.stated_unit and self.steps["address"] > 1
         if assumed_words and could_count_bytes and self.reading.rows_read:
-            doubt = f"Every address is a multiple of {self.steps['address']}, so they may count bytes and not words."
-            if self.settings.base:  # a bus address most often does
-                raise InputError(f"{self.settings.path}: {doubt} Say which with --address-unit byte or word.")
-            self.reading.note(f"{doubt} If so, give --address-unit byte.")
+            raise InputError(
+                f"{self.settings.path}: every address is a multiple of {self.steps['address']}, so they may count bytes and"
+                " not words. Say which with --address-unit byte or word."
+            )
 
     def _record_written(self, expected: Array | None, stuck: tuple[Array, Array], starts: Array, widths: Array) -> None:
         """Record the values that some rows show. A row's expected word is taken as a pattern that all words were given.
 
         A list of stuck bits or levels is a test's conclusion: one that is stuck at 0 shows a test of ones, and the reverse.
         """
+        if self.settings.pattern is not None:
+            return
         if {"bit", "level"} & self.log.roles.keys():
             self.reading.written |= Written.everywhere("ones" if stuck[0].any() else None)
             self.reading.written |= Written.everywhere("zeros" if stuck[1].any() else None)

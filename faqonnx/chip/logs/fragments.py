@@ -16,7 +16,7 @@ class Fragments:
     """Checks a console log's lines in their order. Any that is only a piece of a fault stops the import."""
 
     def __init__(self, settings: ImportSettings, first_fault: str) -> None:
-        self._settings, self._form = settings, _form(first_fault)
+        self._settings, self._form = settings, form_of(first_fault)
         start = _FAULT_START.search(self._form)
         self._least_start = (start.start() if start else self._form.find("#")) + _LEAST_SHOWN
         self._pads_words = False
@@ -38,7 +38,7 @@ class Fragments:
         """Refuse a line without a fault if it is the start or the end of one."""
         if self._short_line and re.fullmatch(rf"[0-9a-f]{{{self._missing_digits}}}|x[0-9a-f]+", text):
             raise self._short_word()
-        self._short_line, form = 0, _form(text)
+        self._short_line, form = 0, form_of(text)
         is_start = len(form) >= self._least_start and self._form.startswith(form)
         is_end = self._form.endswith(form) and re.search(r"[a-z].*#", form) is not None
         if is_start or is_end:
@@ -61,6 +61,6 @@ class Fragments:
         )
 
 
-def _form(text: str) -> str:
+def form_of(text: str) -> str:
     """Return a line with # for each number, so that all of a tester's faults look alike."""
     return " ".join(_NUMBER.sub("#", text).split())

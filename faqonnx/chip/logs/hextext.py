@@ -11,6 +11,7 @@ from faqonnx.base.errors import InputError
 from faqonnx.base.tables import read_lines
 from faqonnx.base.weight import Array
 from faqonnx.chip.logs.records import ImportSettings, Reading
+from faqonnx.chip.logs.unread import UnreadLines
 
 _HEX = "[0-9a-fA-F]"
 _WITH_COLON = re.compile(rf"(?:0x)?({_HEX}{{4,16}}):\s+((?:0x)?{_HEX}+(?:\s(?:0x)?{_HEX}+)*)(?:(\s\s+)(.*))?")
@@ -92,7 +93,7 @@ def _read_addressed(settings: ImportSettings, reading: Reading) -> tuple[bytearr
     """
     reading.address_radix, reading.address_unit = 16, "byte"
     content, previous, repeats = bytearray(), b"", False
-    first, reverse, from_md = None, None, False
+    first, reverse, from_md, unread = None, None, False, UnreadLines(settings)
     for number, text in read_lines(settings.path):
         line = _Line.parse(text)
         if line is None and first and not first.has_colon and re.fullmatch(f"{_HEX}{{6,16}}", text):
@@ -101,6 +102,7 @@ def _read_addressed(settings: ImportSettings, reading: Reading) -> tuple[bytearr
             repeats = True
         elif line is None:
             from_md = from_md or _MD_COMMAND.search(text) is not None
+            unread.check(number, text, is_remark=True)
             reading.skip(number)
             continue
         else:
@@ -125,6 +127,7 @@ def _read_addressed(settings: ImportSettings, reading: Reading) -> tuple[bytearr
             if reverse is None and digits > 2:
                 reverse = _order_shown(line)
         reading.rows_read += 1
+    unread.finish(listed=0)
     assert first is not None  # the caller saw such a line
     width = len(first.groups[0]) // 2
     if reverse is None:
@@ -186,12 +189,14 @@ def _read_plain(settings: ImportSettings, reading: Reading) -> tuple[bytearray, 
 
 def _plain_lines(settings: ImportSettings, reading: Reading) -> Iterator[tuple[int, list[str]]]:
     """Yield the numbers on each line. If a skipped line held data, the check of the dump's size will refuse the file."""
-    in_comment = False
-    for number, text in read_lines(settings.path):
-        text, opened, _ = _COMMENT.sub(" ", "/*" * in_comment + text).partition("/*")
+    in_comment, unread = False, UnreadLines(settings)
+    for number, whole in read_lines(settings.path):
+        text, opened, _ = _COMMENT.sub(" ", "/*" * in_comment + whole).partition("/*")
         in_comment = bool(opened)
         if text.strip() and _PLAIN.fullmatch(text):
             reading.rows_read += 1
             yield number, re.sub(r"\b0[xX]|_", "", re.sub("[,;]", " ", text)).split()
         else:
+            unread.check(number, whole, is_remark=True)
             reading.skip(number)
+    unread.finish(listed=0)

@@ -1,13 +1,15 @@
 """From a memory tester's log or dump to a fault map."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from faqonnx.base.errors import InputError, listing
+from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
+from faqonnx.base.tables import read_lines
 from faqonnx.base.text import split_list
 from faqonnx.chip.faultmap import check_buffer
 from faqonnx.chip.logs.conditions import MOST_VOLTAGES, in_volts
@@ -15,8 +17,9 @@ from faqonnx.chip.logs.console import ConsoleLog
 from faqonnx.chip.logs.dump import pattern_too_wide, read_dump
 from faqonnx.chip.logs.faults import read_masks, stuck_levels
 from faqonnx.chip.logs.hextext import looks_like_hex_text
-from faqonnx.chip.logs.records import AddressUnit, ByteOrder, ImportedFaultMap, ImportSettings, Log, Reading
+from faqonnx.chip.logs.records import AddressUnit, ByteOrder, ImportedFaultMap, ImportSettings, Log, Reading, ReadWord
 from faqonnx.chip.logs.table import TableLog, no_columns
+from faqonnx.chip.logs.unread import UnreadLines
 from faqonnx.chip.written import Tested, Written
 
 
@@ -37,6 +40,8 @@ def import_faultmap(
     data_radix: int | None = None,
     voltage: str | float | None = None,
     cell_bits: int | None = None,
+    read_word: ReadWord | None = None,
+    skip: str | Sequence[str] = (),
     tested: Tested | None = None,
     chip_id: str | None = None,
 ) -> ImportedFaultMap:
@@ -46,6 +51,9 @@ def import_faultmap(
     word that was written everywhere, for a dump or for a log that does not say. If the log has several voltages,
     `voltage` chooses one, or is "all". A dump, or a log that states none, is just marked with it. With `cell_bits`,
     each byte is a crossbar's cell, and a fault is the level that it is stuck at.
+
+    `read_word` says which of two words without labels was read. A line that holds no fault and is not known to be
+    harmless stops the import, unless one of the regular expressions in `skip` matches it.
 
     The map records the values that the log shows to have been written. `tested` states that zeros, ones or both were
     written to every bit, or cannot fail.
@@ -65,6 +73,8 @@ def import_faultmap(
         data_radix=data_radix,
         voltage=None if voltage is None else str(voltage).lower(),
         cell_bits=cell_bits,
+        read_word=read_word,
+        skip=_as_tuple(skip),
     )
     _check(settings)
     reading, stated_values = Reading(word_bits=word_bits or 8), Written.everywhere(tested)
@@ -79,6 +89,7 @@ def import_faultmap(
     if found and volts and not any(_stated_voltages(found, enough=any)):
         found = _find_log(replace(settings, voltage=None))
     stuck0, stuck1 = (read_masks(found, reading) if found else read_dump(settings, reading)).reshape(2, rows, columns)
+    _refuse_unused(settings, reading)
     if cell_bits and not found:
         stuck0, stuck1 = stuck_levels((pattern or 0) % 256 & ~stuck0 | stuck1, stuck0 | stuck1, cell_bits)
     stated = {in_volts(value) for values in reading.voltages.values() for value in values}
@@ -99,11 +110,12 @@ def import_faultmaps(log: PathLike, rows: int, columns: int, **options: Any) -> 
     The maps share a `chip_id`, which by default is the log's name, so that `fleet` knows them for one chip.
     """
     options["chip_id"], fields = options.get("chip_id") or Path(log).stem, split_list(options.get("fields", ()))
-    found = (
-        None
-        if options.get("dump")
-        else _find_log(ImportSettings(Path(log), rows, columns, fields, pattern=options.get("pattern")))
+    stated_by_user = {name: options.get(name) for name in ("pattern", "read_word")}
+    settings = ImportSettings(
+        Path(log), rows, columns, fields, skip=_as_tuple(options.get("skip", ())), **stated_by_user
     )
+    _check(settings)
+    found = None if options.get("dump") else _find_log(settings)
     supplies = _stated_voltages(found, enough=lambda _: False) if found else {}
     varying = [values for values in supplies.values() if len(set(map(in_volts, values))) > 1] or list(supplies.values())
     by_volts = {in_volts(value): value for values in varying for value in values}
@@ -147,11 +159,44 @@ def _check(settings: ImportSettings) -> None:
         raise InputError("Give a base from 0 to 2^64 - 1, and byte or word as the unit of addresses.")
     if not {settings.address_radix, settings.data_radix} <= {None, 2, 10, 16}:
         raise InputError("Give 2, 10 or 16 as a radix.")
+    if settings.read_word not in (None, "first", "second"):
+        raise InputError("Give first or second as the word that was read.")
+    for pattern in settings.skip:
+        with blame(f"--skip {pattern} is no regular expression", "Put a backslash before ( [ * + and ?.", re.error):
+            re.compile(pattern)
+        if re.search(pattern, ""):
+            raise InputError(f"--skip '{pattern}' matches every line. Give some words of the lines that are harmless.")
+
+
+def _refuse_unused(settings: ImportSettings, reading: Reading) -> None:
+    """Refuse the options that a file of this format has no use for. One script may still serve a whole lot's logs."""
+    is_dump, is_raw = reading.format.endswith("dump"), reading.format == "raw dump"
+    unused = {
+        "--fields": is_dump and settings.fields,
+        "--address-radix": is_dump and settings.address_radix,
+        "--data-radix": is_dump and settings.data_radix,
+        "--address-unit": is_dump and settings.address_unit,
+        "--base": is_dump and settings.base and not reading.address_radix,
+        "--skip": is_raw and settings.skip,
+        "--read-word": settings.read_word and reading.format != "console log",
+        "--byte-order": settings.byte_order_given
+        and not settings.word_bits
+        and reading.word_bits == 8
+        and (is_dump or reading.address_unit == "word"),
+    }
+    if option := next((name for name, is_unused in unused.items() if is_unused), None):
+        raise InputError(
+            f"{option} has no effect on {settings.path}, a {reading.format} in words of {reading.word_bits} bits. Leave it out."
+        )
+
+
+def _as_tuple(patterns: str | Sequence[str]) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
 def _find_log(settings: ImportSettings) -> Log | None:
     """Return the file as a list of faults, or None if it is a dump in hexadecimal text."""
-    refusal = no_columns(settings, "read as text, it has no heading and no labelled line that says")
+    refusal = None
     try:
         if table := TableLog.find(settings):
             return table
@@ -163,4 +208,9 @@ def _find_log(settings: ImportSettings) -> Log | None:
         return None
     if console := ConsoleLog.find(settings):
         return console
-    raise refusal
+    if refusal:
+        raise refusal
+    unread = UnreadLines(settings)
+    for line, text in read_lines(settings.path):  # a failure in an unknown format is named by its line
+        unread.check(line, text, is_remark=True)
+    raise no_columns(settings, "read as text, it has no heading and no labelled line that says")

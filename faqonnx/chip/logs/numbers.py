@@ -19,8 +19,6 @@ _UNMARKED = re.compile(r"([0-9a-f][0-9a-f_]*)(?:\.0)?")
 _ALL_MARKED_HEX = re.compile(r"(?:0[xX][0-9a-fA-F]{1,16} )+")
 _STUCK_AT = re.compile(r"^(s-?a|stuck[ _-]?(at)?)[ _-]?")
 _MAX_DIGITS = 256
-# Hexadecimal addresses of 32-bit words have 30 endings of two digits without a letter. More would hardly all avoid one.
-_LETTERLESS_ENDINGS = 30
 
 
 def split_number(cell: str) -> tuple[int | None, str] | None:
@@ -107,65 +105,40 @@ class NumberReader:
 
     @cached_property
     def _data_radix(self) -> int | None:
-        word_bits = 8 * self._settings.word_bytes
-        binary, longest = True, None
-        for _, cells in self._unmarked(DATA_ROLES):
-            if not all(map(str.isdigit, cells)):
-                return 16
-            if cells:
-                binary = binary and all(len(cell) == word_bits and not cell.strip("01") for cell in cells)
-                longest = max(longest or "", *(cell.lstrip("0") for cell in cells), key=len)
-        if longest is None:
-            return None
-        # A console's words may be of any width, so that eight digits may be a byte in binary or 32 bits in hexadecimal.
-        width_is_known = self._settings.word_bits is not None or not self._log.is_console
-        if binary and width_is_known:
-            return 2
-        if len(longest) < 2 and not binary:
-            return None
-        if width_is_known and len(longest) > word_bits // 4:
-            self._reading.note("The data is taken as decimal, since in hexadecimal it would not fit the word.")
-            return 10
-        raise InputError(
-            f"{self._settings.path}: data such as {longest or 0} may be decimal or hexadecimal."
-            " Say which with --data-radix 10 or 16."
-        )
+        # A console's words may be of any width, so no radix is ruled out by a number's size.
+        is_unbounded = self._log.is_console and not self._settings.word_bits
+        word = range(1 << (4 * _MAX_DIGITS if is_unbounded else 8 * self._settings.word_bytes))
+        return self._only_radix(dict.fromkeys(DATA_ROLES, word), "data", "word")
 
     @cached_property
     def _address_radix(self) -> int | None:
-        endings: set[str] = set()
-        fitting, example, binary, padded = {10, 16}, "", True, False
-        for role, cells in self._unmarked(PLACE_ROLES):
+        return self._only_radix(self._places, "address", "buffer")
+
+    def _only_radix(self, ranges: dict[str, range], subject: str, room: str) -> int | None:
+        """Return the one radix in which these roles' unmarked numbers can be read, or None if all give the same.
+
+        A letter rules out all but hexadecimal. The size that the user gave rules out those that overflow it.
+        """
+        possible, example = set(RADIX_NAMES), ""
+        for role, cells in self._unmarked(list(ranges)):
             if not all(map(str.isdigit, cells)):
                 return 16
-            long = sorted(cell for cell in cells if len(cell.lstrip("0")) > 1)
-            endings.update(cell[-2:] for cell in long)
-            if len(endings) > _LETTERLESS_ENDINGS:
-                self._reading.note("The addresses are taken as decimal, since there are many and none has a letter.")
-                return 10
-            fitting = {radix for radix in fitting if all(int(cell, radix) in self._places[role] for cell in cells)}
-            binary = binary and not any(cell.strip("01") for cell in cells)
-            padded = padded or any(cell.startswith("0") for cell in long)
-            example = max([example, *long], key=len)
+            long = [cell for cell in cells if len(cell.lstrip("0")) > 1]
+            example = max([example, *long], key=lambda cell: (len(cell), cell))
+            possible -= {2} if any(cell.strip("01") for cell in cells) else set()
+            possible = {radix for radix in possible if all(int(cell, radix) in ranges[role] for cell in cells)}
         if not example:
             return None
-        if binary and len(example) > 7 and not self._settings.base:
-            raise self._ambiguous(example, "binary", "2, 10 or 16")
-        if not fitting:
-            return 10  # the address that is outside the buffer is then refused with its line
-        # Leading zeros or bare hexadecimal data speak for hexadecimal addresses and a buffer of the wrong size.
-        if fitting == {16} or (fitting == {10} and not padded and not self._has_bare_hex_data()):
-            (radix,) = fitting
-            self._reading.note(
-                f"The addresses are taken as {RADIX_NAMES[radix]}, since only then are all in the buffer."
+        if not possible:
+            return 10  # the number that is too large is then refused with its line
+        # Decimal numbers are not padded with zeros, so that the size is then more likely to be wrong.
+        if len(possible) > 1 or (possible == {10} and example.startswith("0")):
+            raise InputError(
+                f"{self._settings.path}: nothing marks the radix of the {subject} {example}. State it with"
+                f" --{subject}-radix 10 or 16, or 2 for binary."
             )
-            return radix
-        raise self._ambiguous(example, "decimal or hexadecimal", "10 or 16")
-
-    def _has_bare_hex_data(self) -> bool:
-        return any(not all(map(str.isdigit, cells)) for _, cells in self._unmarked(DATA_ROLES))
-
-    def _ambiguous(self, example: str, readings: str, choices: str) -> InputError:
-        return InputError(
-            f"{self._settings.path}: addresses such as {example} may be {readings}. Say which with --address-radix {choices}."
+        (radix,) = possible
+        self._reading.note(
+            f"Each {subject} value is read as {RADIX_NAMES[radix]}, since only then do all fit the {room}."
         )
+        return radix

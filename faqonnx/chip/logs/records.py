@@ -1,5 +1,6 @@
 """What the readers of logs are given, and what they give back."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,6 +13,7 @@ from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.written import Written
 
 ByteOrder = Literal["little", "big"]
+ReadWord = Literal["first", "second"]
 AddressUnit = Literal["byte", "word"]
 Row = tuple[int, list[str]]  # a line number and its cells
 _CHUNK_ROWS = 1 << 13
@@ -36,6 +38,8 @@ class ImportSettings:
     data_radix: int | None = None
     voltage: str | None = None
     cell_bits: int | None = None
+    read_word: ReadWord | None = None
+    skip: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -44,6 +48,10 @@ class ImportSettings:
     @property
     def word_bytes(self) -> int:
         return (self.word_bits or 8) // 8
+
+    def skips(self, text: str) -> bool:
+        """Return whether the user has said that this line is harmless."""
+        return any(re.search(pattern, text, re.IGNORECASE) for pattern in self.skip)
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {problem}.")

@@ -11,7 +11,9 @@ from faqonnx.chip.logs.columns import FIELDS_HELP, NAMES, find_roles, radix_of, 
 from faqonnx.chip.logs.conditions import Conditions, is_condition
 from faqonnx.chip.logs.console import gives_place, labelled_fault
 from faqonnx.chip.logs.numbers import is_number
+from faqonnx.chip.logs.passes import Passes
 from faqonnx.chip.logs.records import AddressUnit, ImportSettings, Reading, Row
+from faqonnx.chip.logs.unread import UnreadLines, require_no_failure
 
 _MAX_TITLE = 200  # rows
 _COMMENT_MARKS = ("#", "//")
@@ -57,13 +59,18 @@ class TableLog:
     def rows(self, reading: Reading) -> Iterator[Row]:
         reading.format = "table"
         conditions = Conditions(self.settings, reading)
+        unread, passes, listed = UnreadLines(self.settings), Passes(self.settings, conditions), 0
         watched = {name: place for place, name in enumerate(self.heading) if is_condition(name)}
         used = {*self.roles.values(), *watched.values()}
         if ignored := [name for place, name in enumerate(self.heading) if name and place not in used]:
             reading.note(f"These columns were ignored: {listing(ignored)}. Check that none names a chip or a voltage.")
         needed, started = max(self.roles.values()) + 1, False
+        read, expected = self.roles.get("read"), self.roles.get("expected")
         for line, cells in read_rows(self.settings.path, errors="replace"):
             if line == self.heading_line:
+                continue
+            if self.settings.skip and self.settings.skips(" ".join(cells)):
+                reading.skip(line)
                 continue
             fits = needed <= len(cells) <= (len(self.heading) or len(cells))
             if _SPREADSHEET_ERROR.fullmatch(cells[0]):
@@ -72,12 +79,16 @@ class TableLog:
                 )
             unusual = not started or not fits or cells == self.heading or _REMARK.match(cells[0])
             if unusual and not self._holds_fault(line, cells, started=started):
-                conditions.read_text(" ".join(cells))
+                conditions.read_text(text := " ".join(cells))
+                unread.check(line, text, is_remark=True)
+                passes.read_text(text)
                 reading.skip(line)
                 continue
             if unusual and cells[0].lower() in ("total", "grand total"):
                 reading.note("A row named Total has an address and data, and was read as a fault.")
-            started = True
+            started, listed = True, listed + 1
+            if read is not None and expected is not None and cells[read] == cells[expected]:
+                require_no_failure(self.settings, line, " ".join(cells))
             for name, place in watched.items():
                 if place < len(cells) and cells[place]:  # a spreadsheet may give a value only where it changes
                     conditions.current[name] = cells[place]
@@ -94,6 +105,8 @@ class TableLog:
                 " whole. If the test did find no fault, leave only the heading",
             )
         conditions.finish()
+        unread.finish(listed)
+        reading.written |= passes.written()
 
     def _holds_fault(self, line: int, cells: list[str], *, started: bool) -> bool:
         """Return whether a row is data. One that parses is, whatever its first cell says. A broken one is refused."""

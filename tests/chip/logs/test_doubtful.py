@@ -96,7 +96,7 @@ def test_a_line_that_lost_its_start_stops_the_import(stuck, rest):
 
 
 def test_ordinary_lines_and_unpadded_words_stop_nothing(stuck):
-    between = "Testing addr=0x0 len=0x1000\nPattern 0x55 failed\nmmc0: error -110\nUnit test 2 of part of the chip\n"
+    between = "Testing addr=0x0 len=0x1000\nPattern 0x55\nmmc0: error -110\nUnit test 2 of part of the chip\n"
     assert stuck(FIRST + between + SECOND + "Result: FAIL, 2 errors\n") == BOTH
     assert stuck("FAIL addr=0x124 exp=0xFF got=0xF\n") == {0x124: 0xF0}
 

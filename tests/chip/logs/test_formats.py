@@ -96,7 +96,7 @@ def test_every_row_that_parses_is_read(imported, text, options):
         ("vdd,address,bit,value\n0.8,0x1,2,0", {"voltage": 800}, "no fault at a voltage of 800"),
         ("address,bit,value\n# VDD = 0.8\n0x1,2,0\n# VDD = 0.7\n0x2,2,0", {}, "--voltage"),
         (f"vcc=0.8\n{UBOOT}vcc=0.7\n{UBOOT}", {}, "--voltage"),
-        (UBOOT + "Mem error @ 0x00000A38: found 000", {}, "line 2.*reports a failure"),
+        (UBOOT + "Mem error @ 0x00000A38: found 000", {}, "line 2.*cut short"),
         (UBOOT + "Mem error @ 0x00000A38: found 00000100, expected 000", {}, "line 2.*cut short"),
         (UBOOT + "Tested 1 iteration(s) with 9 errors.", {}, "counted 9 errors, but the log lists 1"),
         ("FAILURE: Address bit stuck high @ 0x00000010: expected 0xaaaaaaaa, actual 0x55555555", {}, "address or data line"),

@@ -8,6 +8,7 @@ from faqonnx import FaultMap, InputError, generate_faultmap, import_faultmap, me
 
 OPTIONS = {
     "lelape_sram27.csv": {"fields": "address,read,expected"},
+    "lelape_marchc_nv_sram.csv": {"address_radix": 10},
     "lelape_fpga11.csv": {"fields": "address,read,expected", "word_bits": 32},
 }
 
@@ -37,7 +38,7 @@ def test_real_logs_give_their_counts_for_each_polarity(shared):
             ones,
         ]
         if path.name in OPTIONS:
-            with pytest.raises(InputError, match="--fields"):
+            with pytest.raises(InputError, match=f"--{next(iter(OPTIONS[path.name])).replace('_', '-')}"):
                 import_faultmap(path, 4096, 1024)
 
 
