@@ -9,7 +9,7 @@ import click
 
 from faqonnx.base.files import make_folder
 from faqonnx.conversion.options import Method
-from faqonnx.evaluation.options import Channels, Mask255, TaskName
+from faqonnx.evaluation.options import Channels, LabelNumbering, Mask255, TaskName
 
 Decorator = Callable[[Any], Any]
 FILE = click.Path(path_type=Path)  # the library checks paths, and its messages name the remedy
@@ -150,6 +150,16 @@ task = together(
         "--task",
         type=click.Choice(get_args(TaskName), case_sensitive=False),
         help="What the model is for.  [default: as the model shows, if it leaves no doubt]",
+    ),
+    click.option(
+        "--head",
+        metavar="NAME",
+        help="How a detector's outputs are laid out, such as yolov8 or detr.  [default: by its metadata or graph]",
+    ),
+    click.option(
+        "--label-numbering",
+        type=click.Choice(get_args(LabelNumbering), case_sensitive=False),
+        help="From the class numbers of labelled boxes to the model's.  [default: by the classes' names]",
     ),
     click.option("--score-threshold", type=float, help="A detector's box counts from this score up.  [default: 0.25]"),
     click.option("--nms-iou", type=float, help="Boxes of one class that overlap more are merged.  [default: 0.45]"),

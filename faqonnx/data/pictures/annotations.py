@@ -113,6 +113,10 @@ def _from_folder(
 
     if texts := beside((".txt",)):
         names, names_file = yolo_names(place)
+        if class_list and not names:
+            raise InputError(
+                f"--classes has no effect, since nothing names the classes in {place}. Put their classes.txt there."
+            )
         notes = [*notes, f"The boxes are those in {place}" + (f", named by {names_file}." if names_file else ".")]
         if bare := len(pictures) - len(texts):
             notes.append(f"{bare:,} of the {len(pictures):,} pictures have no label file, which means no boxes.")

@@ -15,6 +15,7 @@ from faqonnx.data.pictures.folders import class_names
 from faqonnx.data.pictures.window import Size, Window
 
 _OVERHANG = 0.05  # the share of a picture's side by which a YOLO coordinate may lie outside it
+_BAD_JSON = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ def read_coco(file: Path, names: list[str] | None = None) -> tuple[dict[str, Lab
         "Give COCO JSON: `images` with id, file_name, width and height, and `annotations` with image_id, category_id"
         " and bbox."
     )
-    with blame(f"Cannot read the labels {file}", remedy, OSError, ValueError, LookupError, TypeError, AttributeError):
+    with blame(f"Cannot read the labels {file}", remedy, *_BAD_JSON):
         content = json.loads(file.read_bytes())
         by_picture: dict[Any, list[Any]] = defaultdict(list)
         for annotation in content["annotations"]:
@@ -138,6 +139,8 @@ def read_coco(file: Path, names: list[str] | None = None) -> tuple[dict[str, Lab
             raise ValueError(f"no image has the id {orphans.pop()!r}")
         used = {int(annotation["category_id"]) for annotation in content["annotations"]}
         listed = {int(each["id"]): each.get("name") for each in content.get("categories", [])}
+        if (largest := max(map(abs, used | listed.keys()), default=0)) >= 2**30:
+            raise ValueError(f"the category id {largest} is too large")
         named = numbered_names({number: name for number, name in listed.items() if name is not None})
         if names is None:
             numbers, categories = {number: number for number in used}, sorted(used | listed.keys())

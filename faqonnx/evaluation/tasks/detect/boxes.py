@@ -1,5 +1,6 @@
 """One picture's boxes: their overlaps, dropping duplicates, and comparing two models' boxes."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -7,12 +8,14 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from faqonnx.base.weight import Array
+from faqonnx.data.pictures.window import Size
 from faqonnx.graph.model import Model
 from faqonnx.runtime.session import Session
 
 # These are Ultralytics' limits, and COCO's. They also keep a ruined model with thousands of boxes quick to judge.
 _MOST_CANDIDATES, _MOST_COUNTED, MOST_RANKED = 3000, 300, 100
 _FARTHEST = 1e6  # pixels
+MASK_IOU = 0.75  # at 0.5, a ruined mask that fills its box would match most objects
 
 
 class Boxes(NamedTuple):
@@ -34,19 +37,19 @@ def corners_of(centred: Array) -> Array:
     return np.hstack([centred[:, :2] - centred[:, 2:] / 2, centred[:, :2] + centred[:, 2:] / 2])
 
 
-def best_boxes(found: Boxes, *, nms_iou: float | None, threshold: float) -> Boxes:
+def best_boxes(found: Boxes, *, nms_iou: float | None, threshold: float) -> tuple[Boxes, Array]:
     """Sort the boxes, drop duplicates if there is an `nms_iou`, and keep those that count or that COCO would rank.
 
-    A box with NaN in its corners stays, with no area, so that it counts as a false one.
+    Their places in `found` are returned too. A box with NaN in its corners stays, with no area, and counts as a false one.
     """
-    found = found.at(np.argsort(-found.scores, kind="stable")[:_MOST_CANDIDATES])
     corners = np.where(np.isfinite(found.corners).all(1, keepdims=True), found.corners, 0).clip(-_FARTHEST, _FARTHEST)
     classes = np.nan_to_num(found.classes.astype(float), nan=-1).clip(-1, 2**30).round().astype(np.int32)
+    places = np.argsort(-found.scores, kind="stable")[:_MOST_CANDIDATES]
     found = Boxes(corners.astype(np.float32), found.scores.clip(0, 1).astype(np.float32), classes)
-    if nms_iou is not None and len(classes) > 1:
-        found = found.at(_survivors(found, nms_iou))
-    count = min(max(int((found.scores >= threshold).sum()), MOST_RANKED), _MOST_COUNTED)
-    return found.at(np.arange(min(count, len(found.scores))))
+    if nms_iou is not None and len(places) > 1:
+        places = places[_survivors(found.at(places), nms_iou)]
+    places = places[: min(max(int((found.scores[places] >= threshold).sum()), MOST_RANKED), _MOST_COUNTED)]
+    return found.at(places), places
 
 
 def _survivors(found: Boxes, nms_iou: float) -> Array:
@@ -96,15 +99,32 @@ def _overlaps_within_classes(ours: Boxes, theirs: Boxes) -> Array:
     )
 
 
-def match(ours: Boxes, theirs: Boxes, match_iou: float) -> tuple[Array, Array]:
-    """Tell for each box of either side whether it has a partner. Ours choose in turn, the free box that overlaps most."""
+def _pairs(ours: Boxes, theirs: Boxes, match_iou: float) -> Iterator[tuple[int, int]]:
+    """Yield the places of the boxes that match. Ours choose in turn, the free box that overlaps most."""
     overlap = _overlaps_within_classes(ours, theirs)
-    ours_matched, theirs_matched = np.zeros(len(ours.scores), bool), np.zeros(len(theirs.scores), bool)
     for place in np.flatnonzero((overlap >= match_iou).any(1)):
         if overlap[place, partner := overlap[place].argmax()] >= match_iou:
-            ours_matched[place] = theirs_matched[partner] = True
+            yield place, partner
             overlap[:, partner] = 0
+
+
+def match(ours: Boxes, theirs: Boxes, match_iou: float) -> tuple[Array, Array]:
+    """Tell for each box of either side whether it has a partner."""
+    ours_matched, theirs_matched = np.zeros(len(ours.scores), bool), np.zeros(len(theirs.scores), bool)
+    for place, partner in _pairs(ours, theirs, match_iou):
+        ours_matched[place] = theirs_matched[partner] = True
     return ours_matched, theirs_matched
+
+
+def shared_masks(ours: Boxes, theirs: Boxes, masks: tuple[Array, Array], size: Size, match_iou: float) -> int:
+    """Count the matching boxes whose masks match too, within the box of `theirs`. `masks` has those of both sides."""
+    shared, cells_per_pixel = 0, np.tile(np.divide(masks[1].shape[1:], size)[::-1], 2)
+    for place, partner in _pairs(ours, theirs, match_iou):
+        corners = (theirs.corners[partner] * cells_per_pixel).clip(0)
+        (left, top), (right, bottom) = corners[:2].astype(int), np.ceil(corners[2:]).astype(int)
+        one, other = masks[0][place, top:bottom, left:right], masks[1][partner, top:bottom, left:right]
+        shared += int((one & other).sum() >= MASK_IOU * (one | other).sum())
+    return shared
 
 
 def soft_match(ours: Boxes, theirs: Boxes) -> tuple[float, float]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
-from faqonnx.data.signature import is_pictures
+from faqonnx.data.signature import pictures_among
 from faqonnx.evaluation.tasks.detect.boxes import Boxes
 
 EXAMPLES = 3
@@ -36,10 +36,9 @@ class Gallery:
 
     def thumbnail(self, batch: Batch, row: int, harm: tuple[int, int]) -> Array | None:
         """`harm` is the number of boxes that are lost, and then the number of all boxes."""
-        pictures = next((array for array in batch.inputs.values() if is_pictures(array.shape)), None)
-        if pictures is None:
+        if (pictures := pictures_among(batch.inputs.values())) is None:
             return None
-        picture = np.moveaxis(pictures[row], 0, -1) if pictures.shape[1] <= 4 else pictures[row]
+        picture = pictures[row]
         if (mark := picture[::7, ::7].tobytes()) == self._first or self._first is None:  # the next model's run begins
             self._first, self._worst = mark, []
         if len(self._worst) == EXAMPLES and harm <= self._worst[0]:

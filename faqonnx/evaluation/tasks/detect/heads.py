@@ -1,164 +1,97 @@
-"""The ways in which detectors lay out their boxes. layout.py finds out which one a model has."""
+"""The table of detectors' heads, which `--head` names. A head says what the numbers in a model's outputs mean."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
-from typing import Literal, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from faqonnx.base.errors import InputError
-from faqonnx.base.weight import Array
-from faqonnx.data.pictures.window import Size
-from faqonnx.evaluation.tasks.detect.boxes import Boxes, corners_of
-
-_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16, 32, 64, 128))
-
-Scoring = Literal["probabilities", "objectness", "sigmoid", "softmax"]
-
-
-def strides_for(size: Size, cells: float) -> tuple[int, ...] | None:
-    """Return the strides of the usual feature maps that have so many cells in all, for a picture of this size."""
-    for strides in _STRIDES:
-        if cells == sum(-(size[0] // -stride) * -(size[1] // -stride) for stride in strides):
-            return strides
-    return None
-
-
-@cache
-def _grid(size: Size, cells: int) -> Array:
-    """Each cell's column, row and stride."""
-    if (strides := strides_for(size, cells)) is None:
-        raise InputError(
-            f"The model's {cells:,} boxes fit no grid over {size[1]} x {size[0]}. Give pictures of one size."
-        )
-    shapes = [(stride, -(size[0] // -stride), -(size[1] // -stride)) for stride in strides]
-    return np.array([(x, y, stride) for stride, rows, columns in shapes for y, x in np.ndindex(rows, columns)])
 
 
 @dataclass(frozen=True)
-class Coordinates:
-    """What the four numbers of a box mean."""
+class Head:
+    """One way of writing boxes into outputs."""
 
-    form: Literal["corners", "centre", "grid"] = "corners"  # a grid's are offsets from a cell, and logarithms of sizes
+    name: str
+    # "table"       one output, with a box and a score for each class in each row
+    # "two tables"  one output of boxes, and one with a score for each class
+    # "rows"        one output, with a box, one score and one class in each row
+    # "lists"       one output each for the boxes, their scores and their classes
+    arrangement: Literal["table", "two tables", "rows", "lists"]
+    form: Literal["corners", "centres", "grid"]  # a grid's are offsets from a cell, and logarithms of sizes
+    scoring: Literal["probabilities", "objectness", "sigmoid", "softmax"] = "probabilities"
+    background: int | None = None  # the column of scores that means no object: 0 or -1
+    columns: tuple[str, ...] = ("box", "score", "class")  # of "rows"
     shares: bool = False  # of the picture's sides, in place of pixels
     y_first: bool = False
+    swapped: bool = False  # score and class change places; or two tables of one shape do
+    masks: bool = False  # each row ends in the coefficients of a mask, for an output of prototypes
+    duplicates: bool = True  # it finds an object several times, unless its graph removes those boxes
 
-    def corners(self, values: Array, places: Array, size: Size) -> Array:
-        """Return x1, y1, x2, y2 in pixels, for these rows of the values."""
-        boxes = values[places].astype(np.float32)
-        if self.form == "grid":
-            cells = _grid(size, len(values))[places]
-            boxes = np.hstack([boxes[:, :2] + cells[:, :2], np.exp(boxes[:, 2:])]) * cells[:, 2:]
-        boxes = boxes if self.form == "corners" else corners_of(boxes)
-        boxes = boxes[:, [1, 0, 3, 2]] if self.y_first else boxes
-        return boxes * np.tile(size[::-1], 2) if self.shares else boxes
+    @classmethod
+    def named(cls, name: str) -> "Head":
+        """Return a head of the table, changed by any endings of the name, as in `yolov8-seg-shares`."""
+        base = max((each for each in HEADS if f"{name}-".startswith(f"{each}-")), key=len, default="")
+        endings = name.removeprefix(base).split("-")[1:]
+        if not base or not set(endings) <= ENDINGS.keys():
+            raise InputError(
+                f"--head {name} is unknown. Choose from {', '.join(HEADS)}, with any of the endings"
+                f" -{', -'.join(ENDINGS)}."
+            )
+        head = HEADS[base]
+        for ending in endings:
+            if (changed := head.ending_in(ending)) is None:
+                raise InputError(f"In --head {name}, -{ending} has no effect. Leave it out.")
+            head = changed
+        return head
 
-    def __str__(self) -> str:
-        form = {"corners": "corners", "centre": "centres and sizes", "grid": "offsets from a grid"}[self.form]
-        return form + ", y first," * self.y_first + " as shares of the picture" * self.shares
-
-
-class Columns(NamedTuple):
-    """Some columns of one output, which is read as a table with a row for each box."""
-
-    output: int
-    width: int
-    start: int = 0
-    stop: int | None = None
-    transposed: bool = False  # the output has a column for each box
-
-    def of(self, outputs: list[Array]) -> Array:
-        array = outputs[self.output]
-        table = array.reshape(self.width, -1).T if self.transposed else array.reshape(-1, self.width)
-        return table[:, self.start : self.stop]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Head(ABC):
-    """Where the boxes are in a model's outputs, and how they are written."""
-
-    boxes: Columns
-    scores: Columns
-    coordinates: Coordinates
-    needs_nms: bool
-    settled: bool = True  # if not, the outputs so far held too few boxes to be sure of the layout
-    one_list: bool = False  # the boxes of all pictures in a batch are rows of one table
-
-    @property
-    def used(self) -> set[int]:
-        """The places of the outputs that are read."""
-        return {each.output for each in vars(self).values() if isinstance(each, Columns)}
-
-    @abstractmethod
-    def candidates(self, outputs: list[Array], pictures: int, size: Size, floor: float) -> Iterator[Boxes]:
-        """Yield each picture's boxes that score at least `floor`, in any order."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoresForEachClass(Head):
-    """Each box has a score for each class, and is of the class that scores highest: the YOLOs and DETR."""
-
-    scoring: Scoring
-    background: int | None = None  # the column that means no object: 0 or -1
-
-    def candidates(self, outputs: list[Array], pictures: int, size: Size, floor: float) -> Iterator[Boxes]:
-        for picture in range(pictures):
-            own = [output[picture] if len(output) == pictures else output for output in outputs]
-            table = self._probabilities(self.scores.of(own))
-            objectness = self.scoring == "objectness"
-            places = np.flatnonzero((table[:, 0] if objectness else table.max(1)) >= floor)
-            table = table[places].astype(np.float32)
-            table = table[:, 1:] * table[:, :1] if objectness else table
-            kept = (scores := table.max(1)) >= floor
-            corners = self.coordinates.corners(self.boxes.of(own), places[kept], size)
-            yield Boxes(corners, scores[kept], table[kept].argmax(1))
-
-    def _probabilities(self, table: Array) -> Array:
-        if self.scoring == "sigmoid":
-            table = 1 / (1 + np.exp(-table.astype(np.float32)))
-        elif self.scoring == "softmax":
-            table = np.exp(table - table.max(1, keepdims=True), dtype=np.float32)
-            table /= table.sum(1, keepdims=True)
-        if self.background is not None:
-            table = table.copy()
-            table[:, self.background] = 0
-        return table
+    def ending_in(self, ending: str) -> "Head | None":
+        """Return the head that this ending makes of this one, or None if it would change nothing."""
+        changed = replace(self, **ENDINGS[ending])
+        one_output = self.arrangement in ("table", "rows")
+        if changed == self or (changed.masks and not one_output) or (changed.swapped and self.arrangement == "table"):
+            return None
+        return replace(changed, name=f"{self.name}-{ending}")
 
     def __str__(self) -> str:
+        form = {"corners": "corners", "centres": "centres and sizes", "grid": "offsets from a grid"}[self.form]
         scores = {
-            "probabilities": "a probability for each class",
+            "probabilities": "a probability for each class" if "table" in self.arrangement else "a score and a class",
             "objectness": "objectness and a probability for each class",
             "sigmoid": "logits for a sigmoid",
             "softmax": "logits for a softmax",
         }[self.scoring]
-        background = {None: "", 0: ", of which the first means no object", -1: ", of which the last means no object"}
-        return f"{self.coordinates} with {scores}{background[self.background]}"
+        background = {None: "", 0: ", the first for no object", -1: ", the last for no object"}[self.background]
+        unit = "shares of the picture" if self.shares else "pixels"
+        return f"{form} in {unit}{', y first,' * self.y_first} with {scores}{background}{', and a mask' * self.masks}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ListOfBoxes(Head):
-    """Each box has one score and one class: end-to-end heads, and graphs that end in NonMaxSuppression."""
-
-    classes: Columns | None = None
-    picture: Columns | None = None  # the place in the batch of each box's picture
-    count: Columns | None = None  # how many of the rows are boxes
-
-    def candidates(self, outputs: list[Array], pictures: int, size: Size, floor: float) -> Iterator[Boxes]:
-        if self.one_list and pictures > 1 and self.picture is None:
-            raise InputError("The model's boxes do not say which picture of a batch they are in. Give --batch-size 1.")
-        for picture in range(pictures):
-            own = outputs if self.one_list else [output[picture : picture + 1] for output in outputs]
-            scores = self.scores.of(own)[:, 0].astype(np.float32)
-            kept = scores >= floor
-            if self.picture:
-                kept &= self.picture.of(own)[:, 0] == picture
-            if self.count:
-                kept &= np.arange(len(kept)) < self.count.of(own)[0, 0]
-            places = np.flatnonzero(kept)
-            classes = self.classes.of(own)[places, 0] if self.classes else np.zeros(len(places))
-            yield Boxes(self.coordinates.corners(self.boxes.of(own), places, size), scores[places], classes)
-
-    def __str__(self) -> str:
-        return f"{self.coordinates} with a score" + (" and a class" if self.classes else "")
+# Where the outputs fit several heads equally well, a guess takes the first.
+HEADS = {
+    head.name: head
+    for head in (
+        Head("yolov10", "rows", "corners", duplicates=False),
+        Head("rtdetr-rows", "rows", "centres", shares=True, duplicates=False),
+        Head("paddle", "rows", "corners", columns=("class", "score", "box"), duplicates=False),
+        Head("yolov7-nms", "rows", "corners", columns=("picture", "box", "class", "score"), duplicates=False),
+        Head("caffe", "rows", "corners", columns=("picture", "class", "score", "box"), shares=True, duplicates=False),
+        Head("yolov8", "table", "centres"),
+        Head("rtdetr-table", "table", "centres", shares=True, duplicates=False),
+        Head("yolov5", "table", "centres", "objectness"),
+        Head("yolox", "table", "grid", "objectness"),
+        Head("boxes", "lists", "corners"),
+        Head("tensorflow", "lists", "corners", shares=True, y_first=True, swapped=True),
+        Head("yolo-nas", "two tables", "corners"),
+        Head("ssd", "two tables", "corners", background=0, shares=True),
+        Head("rtdetr", "two tables", "centres", "sigmoid", shares=True, duplicates=False),
+        Head("detr", "two tables", "centres", "softmax", background=-1, shares=True, duplicates=False),
+    )
+}
+ENDINGS: dict[str, dict[str, Any]] = {
+    "seg": {"masks": True},
+    "corners": {"form": "corners"},
+    "centres": {"form": "centres"},
+    "shares": {"shares": True},
+    "pixels": {"shares": False},
+    "yx": {"y_first": True},
+    "xy": {"y_first": False},
+    "swapped": {"swapped": True},
+}

@@ -1,297 +1,251 @@
-"""Finding out how a detector's outputs are laid out, from its graph and from their shapes and values."""
+"""Where a head's boxes, scores and classes lie in a model's outputs, and reading them from there."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
+from faqonnx.base.errors import InputError, listing
 from faqonnx.base.weight import Array
 from faqonnx.data.pictures.window import Size
-from faqonnx.evaluation.tasks.detect.heads import (
-    Columns,
-    Coordinates,
-    Head,
-    ListOfBoxes,
-    ScoresForEachClass,
-    Scoring,
-    strides_for,
-)
-from faqonnx.evaluation.tasks.task import Example
-from faqonnx.graph.scope import Scope
+from faqonnx.evaluation.tasks.detect.boxes import Boxes, corners_of
+from faqonnx.evaluation.tasks.detect.evidence import Evidence, strides_for
+from faqonnx.evaluation.tasks.detect.heads import Head
 
-_MOST_QUERIES = 1000  # a head with more boxes than this has not removed its duplicates
-_SLACK = 0.05  # by which a quantized probability may lie outside 0 to 1
-# By a table's width, the columns of its box, score, class and picture that exporters use, the commonest first.
-_ROWS: dict[int, list[tuple[int, int, int, int | None]]] = {
-    6: [(0, 4, 5, None), (0, 5, 4, None), (2, 1, 0, None)],
-    7: [(1, 6, 5, 0), (1, 5, 6, 0), (3, 2, 1, 0)],
-}
+_MOST_CHOSEN = 300  # boxes that an end-to-end head usually keeps
+
+
+class Mismatch(Exception):
+    """The outputs cannot be those of a head. The message is a clause that says why."""
+
+
+class Columns(NamedTuple):
+    """Some columns of one output, which is read as a table with a row for each box."""
+
+    output: int
+    width: int
+    start: int = 0
+    stop: int | None = None
+    transposed: bool = False  # the output has a column for each box
+
+    def of(self, outputs: list[Array]) -> Array:
+        array = outputs[self.output]
+        table = array.reshape(self.width, -1).T if self.transposed else array.reshape(-1, self.width)
+        return table[:, self.start : self.stop]
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """What is known of a model apart from its outputs' values."""
+class Layout:
+    """A head, and where its values are in one model's outputs."""
 
-    names: list[str]
-    size: Size | None  # of its pictures
-    has_nms: bool
-    is_joined: bool  # its first output is put together from parts, as boxes and scores are
-    is_declared: bool  # the user says that it is a detector
+    head: Head
+    boxes: Columns
+    scores: Columns
+    classes: Columns | None = None
+    picture: Columns | None = None  # the place in the batch of each box's picture
+    count: Columns | None = None  # how many of the rows are boxes
+    coefficients: Columns | None = None  # of each box's mask
+    prototypes: int | None = None  # the place of the output whose planes those coefficients weigh
+    one_list: bool = False  # the boxes of all pictures in a batch are rows of one table
 
-    @classmethod
-    def of(cls, example: Example) -> "Evidence":
-        scope = Scope(example.model)
-        node = scope.producer(next(iter(example.outputs)))
-        while node is not None and node.op_type in ("DequantizeLinear", "QuantizeLinear", "Cast", "Transpose"):
-            node = scope.producer(node.input[0])
-        return cls(
-            names=list(example.outputs),
-            size=example.picture_size,
-            has_nms=any(re.search("NonMaxSuppression|NMS", each.op_type) for _, each in scope.walk()),
-            is_joined=node is not None and node.op_type.endswith("Concat"),
-            is_declared=example.options.task == "detect",
-        )
+    @property
+    def used(self) -> set[int]:
+        """The places of the outputs that are read."""
+        places = {each.output for each in vars(self).values() if isinstance(each, Columns)}
+        return places if self.prototypes is None else places | {self.prototypes}
 
-    def anchors_per_cell(self, boxes: int) -> int | None:
-        """If so many boxes are those of the usual feature maps, how many each cell has."""
-        return next((each for each in (1, 3) if self.size and strides_for(self.size, boxes / each)), None)
+    def by_picture(self, outputs: list[Array], pictures: int) -> list[list[Array]]:
+        """Return the outputs in which to look for each picture's boxes."""
+        if not self.one_list:
+            return [[output[picture : picture + 1] for output in outputs] for picture in range(pictures)]
+        if pictures > 1 and self.picture is None:
+            raise InputError("The model's boxes do not say which picture of a batch they are in. Give --batch-size 1.")
+        return [outputs] * pictures
 
+    def scored(self, own: list[Array]) -> tuple[Array, Array]:
+        """Return each row's score and class. A box with a score for each class is of the class that scores highest."""
+        head, table = self.head, self.scores.of(own).astype(np.float32)
+        if "table" not in head.arrangement:
+            return table[:, 0], self.classes.of(own)[:, 0] if self.classes else np.zeros(len(table))
+        if head.scoring == "objectness":
+            table = table[:, 1:] * table[:, :1]
+        elif head.scoring == "sigmoid":
+            table = 1 / (1 + np.exp(-table))
+        elif head.scoring == "softmax":
+            table = np.exp(table - table.max(1, keepdims=True))
+            table /= table.sum(1, keepdims=True)
+        if head.background is not None:
+            table[:, head.background] = 0
+        return table.max(1), table.argmax(1)
 
-def find_head(evidence: Evidence, outputs: list[Array], pictures: int) -> Head | None:
-    """Return the layout of these outputs for a batch of so many pictures, or None if it is none of the known ones."""
-    if not (evidence.size or evidence.has_nms or evidence.is_declared):
-        return None
-    with np.errstate(all="ignore"):
-        if head := _separate_outputs(evidence, outputs, pictures):
-            return head
-        for place, output in enumerate(outputs):
-            if output.dtype.kind == "f" and (
-                head := _rows(evidence, place, output, pictures) or _dense(evidence, place, output)
-            ):
-                return head
-    return None
+    def candidates(self, own: list[Array], picture: int, size: Size, floor: float) -> tuple[Boxes, Array]:
+        """Return one picture's boxes that score at least `floor`, in any order, and the rows that they come from."""
+        scores, classes = self.scored(own)
+        kept = scores >= floor
+        if self.picture:
+            kept &= self.picture.of(own)[:, 0] == picture
+        if self.count:
+            kept &= np.arange(len(kept)) < self.count.of(own)[0, 0]
+        rows = np.flatnonzero(kept)
+        boxes = self.boxes.of(own)[rows].astype(np.float32)
+        if self.head.form == "grid":
+            cells = _grid(size, len(kept))[rows]
+            boxes = np.hstack([boxes[:, :2] + cells[:, :2], np.exp(boxes[:, 2:])]) * cells[:, 2:]
+        boxes = boxes if self.head.form == "corners" else corners_of(boxes)
+        boxes = boxes[:, [1, 0, 3, 2]] if self.head.y_first else boxes
+        return Boxes(boxes * np.tile(size[::-1], 2) if self.head.shares else boxes, scores[rows], classes[rows]), rows
 
-
-def looks_like_detector(evidence: Evidence, outputs: list[Array]) -> bool:
-    """Whether it would be wrong to judge the model as anything else, even if its boxes cannot be read."""
-    if evidence.has_nms or evidence.size is None:
-        return evidence.has_nms
-    shapes = [output.shape[1:] for output in outputs]
-    tables = [shape for shape in shapes if len(shape) == 2]
-    has_anchors = any(
-        min(shape) >= 4 and max(shape) > 100 and evidence.anchors_per_cell(max(shape)) for shape in tables
-    )
-    has_boxes = any(
-        shape[1] == 4 and sum(shape[0] in other for other in shapes) > 1 for shape in tables if shape[0] > 1
-    )
-    # YOLO's feature maps before decoding have three anchors for each cell.
-    cells = sum(shape[1] * shape[2] for shape in shapes if len(shape) > 2 and shape[0] % 3 == 0)
-    return has_anchors or has_boxes or (len(shapes) > 1 and evidence.anchors_per_cell(cells) == 1)
-
-
-def _are_probabilities(values: Array) -> bool:
-    return bool(values.min(initial=0) >= -_SLACK and values.max(initial=0) <= 1 + _SLACK)
-
-
-def _are_whole(values: Array) -> bool:
-    return values.dtype.kind != "f" or bool((np.abs(values - values.round()) < 1e-4).all())
+    def masks(self, own: list[Array], rows: Array) -> Array:
+        """Return the masks of these rows, as large as the prototypes and not yet cut to their boxes."""
+        assert self.coefficients and self.prototypes is not None
+        return np.tensordot(self.coefficients.of(own)[rows].astype(np.float32), own[self.prototypes][0], 1) > 0
 
 
-def _coordinates(boxes: Array, *, centre_first: bool = False) -> Coordinates | None:
-    """Corners come in rising order, and sizes are not negative. A few boxes may fit both."""
-    boxes = boxes[boxes.any(1)]
-    if not len(boxes):
-        return Coordinates("centre" if centre_first else "corners")
-    if (boxes.max(1) <= 0).mean() > 0.5 or (len(boxes) >= 20 and (boxes < -_SLACK).mean() > 0.35):  # offsets or logits
-        return None
-    shares = bool(np.quantile(np.abs(boxes).max(1), 0.9) <= 2)
-    rising, sized = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean(), (boxes[:, 2:] >= 0).all(1).mean()
-    if rising > 0.9 and not (centre_first and len(boxes) < 20):
-        return Coordinates("corners", shares)
-    return Coordinates("centre", shares) if sized > 0.99 else None
+def lay_out(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Layout:
+    """Find the head's values by the outputs' shapes, types and names, or raise Mismatch."""
+    if evidence.unread_columns:
+        raise Mismatch(evidence.unread_columns)
+    find = {"table": _table, "two tables": _two_tables, "rows": _rows, "lists": _lists}[head.arrangement]
+    layouts = list(find(head, evidence, outputs, pictures))
+    if not layouts:
+        shapes = listing([list(output.shape[1:]) for output in outputs])
+        classes = f" for its {len(evidence.classes)} classes" if evidence.classes else ""
+        raise Mismatch(f"its outputs of {shapes} a sample do not have that head's shapes{classes}")
+    if any(layout.used != layouts[0].used for layout in layouts):
+        raise Mismatch("several of its outputs hold boxes, as if each stride had its own")
+    # The scores of four classes have the shape of boxes. transformers gives its logits first, and others their boxes.
+    return layouts[-1 if head.swapped != (head.scoring in ("sigmoid", "softmax")) else 0]
 
 
-def _dense(evidence: Evidence, place: int, output: Array) -> Head | None:
-    """One table of a box and its scores for each anchor or query, either way round."""
-    if output.ndim != 3 and not (evidence.has_nms and output.ndim == 2):
-        return None
-    table = np.atleast_2d(output[0])
-    for transposed in (False,) if evidence.has_nms else (False, True) if len(table) > table.shape[1] else (True, False):
-        rows = table.T if transposed else table
-        count, width = rows.shape
-        if width < 5 or not _are_probabilities(rows[:, 4:]):
-            continue
-        anchors = evidence.anchors_per_cell(count)
-        is_grid = anchors == 1 and rows[:, :4].min() < 0 and np.quantile(np.abs(rows[:, :4]), 0.99) < 8
-        coordinates = Coordinates("grid") if is_grid else _coordinates(rows[:, :4], centre_first=True)
-        if coordinates is None:
-            continue
-        # Boxes as shares of the picture look like any other probabilities, such as those of a text's letters.
-        if coordinates.shares:
-            is_sure = (anchors or (evidence.is_joined and count >= 50)) and not np.allclose(rows.sum(1), 1, atol=0.1)
-        else:
-            is_sure = anchors or (count > 1 and rows[:, :4].any())
-        if not (is_sure or evidence.has_nms or evidence.is_declared):
-            continue
-        may_be_queries = coordinates.shares and not anchors and count <= _MOST_QUERIES
-        objectness = _has_objectness(rows[:, 4:], anchors, transposed=transposed, may_be_queries=may_be_queries)
-        is_queries = may_be_queries and not objectness
-        return ScoresForEachClass(
-            boxes=Columns(place, width, 0, 4, transposed),
-            scores=Columns(place, width, 4, None, transposed),
-            coordinates=coordinates,
-            scoring="objectness" if objectness or is_grid else "probabilities",
-            needs_nms=not (evidence.has_nms or is_queries),
-            settled=bool(rows[:, :4].any()) and (objectness is not None or bool(rows[:, 4:].any())),
-        )
-    return None
-
-
-def _has_objectness(scores: Array, anchors: int | None, *, transposed: bool, may_be_queries: bool) -> bool | None:
-    """Beside an objectness, the classes' scores are high even where there is nothing. None if nothing tells."""
-    if scores.shape[1] == 1:
-        return False
-    if anchors == 3 or transposed:
-        return anchors == 3
-    first, best = scores[:, 0], scores[:, 1:].max(1)
-    if len(best) and not may_be_queries:  # a transformer's queries score something everywhere, too
-        usual_first, usual_best = np.median(first), np.median(best)
-        if usual_first > 0.9 or usual_best > max(0.02, min(0.1, 20 * usual_first)):  # YOLOv6's objectness is always 1
-            return True
-    strong = np.maximum(first, best) > 0.25
-    return bool((np.minimum(first, best)[strong] > 0.1).mean() > 0.5) if strong.any() else None
-
-
-def _rows(evidence: Evidence, place: int, output: Array, pictures: int) -> Head | None:
-    """One table of finished boxes, with a score, a class and perhaps the picture's place in the batch."""
-    width = output.shape[-1]
-    if width not in _ROWS or not (evidence.has_nms or output.ndim == 3 or output.shape[1:-2] == (1,)):
-        return None
-    table, heads = output.reshape(-1, width), []
-    if not evidence.has_nms and evidence.anchors_per_cell(output.shape[-2]) and output.shape[-2] > 300:
-        return None
-    for box, score, kind, picture in _ROWS[width]:
-        live = table[table[:, score] > 0]  # the rest is padding
-        coordinates = _coordinates(live[:, box : box + 4])
-        in_batch = picture is None or np.isin(live[:, picture], np.arange(-1, max(pictures, len(table)))).all()
-        if not (coordinates and in_batch and _are_probabilities(live[:, score]) and _are_whole(live[:, kind])):
-            continue
-        sizes = live[:, box + 2 : box + 4] - live[:, box : box + 2]
-        has_areas = (sizes > 0).all(1).mean() > 0.5 if len(live) else not table[:, score].any() or table.max() <= 0
-        if not evidence.has_nms and (coordinates.form != "corners" or not has_areas):
-            continue
-        heads.append(
-            ListOfBoxes(
-                boxes=Columns(place, width, box, box + 4),
-                scores=Columns(place, width, score),
-                classes=Columns(place, width, kind),
-                picture=None if picture is None else Columns(place, width, picture),
-                coordinates=coordinates,
-                needs_nms=False,
-                settled=not _are_whole(live[:, score]),
-                one_list=picture is not None or len(output) != pictures,
-            )
-        )
-    return max(heads, key=lambda head: head.settled, default=None)
-
-
-def _separate_outputs(evidence: Evidence, outputs: list[Array], pictures: int) -> Head | None:
-    """One output of boxes, and others of their scores and classes."""
-    if len(outputs) < 2:
-        return None
-    # The scores of four classes have the shape of boxes too, but most of them are lower.
-    for place, output in sorted(
-        enumerate(outputs), key=lambda each: -np.median(each[1].astype(float)) if each[1].size else 0
-    ):
-        if output.ndim < (2 if evidence.has_nms else 3):
-            continue
-        if output.shape[-1] in (4, 5):
-            boxes = Columns(place, output.shape[-1], 0, 4)
-        elif output.shape[1:-1] == (4,):
-            boxes = Columns(place, 4, transposed=True)
-        else:
-            continue
-        if head := _with_vectors(evidence, outputs, boxes, pictures) or _with_table(evidence, outputs, boxes):
-            return head
-    return None
-
-
-def _with_vectors(evidence: Evidence, outputs: list[Array], boxes: Columns, pictures: int) -> Head | None:
-    """Scores are fractions, and classes whole numbers. Only where the values cannot tell do the outputs' names count."""
-    table = boxes.of(outputs)
-    others = [place for place in range(len(outputs)) if place != boxes.output]
-
-    def named(places: list[int], pattern: str) -> list[int]:
-        return [place for place in places if re.search(pattern, evidence.names[place], re.IGNORECASE)]
-
-    counts = [place for place in others if outputs[place].size == pictures and _are_whole(outputs[place])]
-    counts = named(counts, "num|count|valid") if len(table) == pictures else counts
-    vectors = [place for place in others if outputs[place].size == len(table) and place not in counts]
-    if boxes.width == 5:
-        scores = Columns(boxes.output, 5, 4)
+def _prototypes(head: Head, outputs: list[Array]) -> Iterator[tuple[int | None, int]]:
+    """Yield the place of each output that can hold the head's mask prototypes, and their number."""
+    if not head.masks:
+        yield None, 0
     else:
-        floats = [place for place in vectors if outputs[place].dtype.kind == "f"]
-        fractions = [place for place in floats if not _are_whole(outputs[place])]
-        if not (found := named(fractions or floats, "score|conf") or fractions or floats):
-            return None
-        scores = Columns(found[0], 1)
-    values = scores.of(outputs)[:, 0]
-    rest = [place for place in vectors if place != scores.output and _are_whole(outputs[place])]
-    classes = named(rest, "class|label|cat") or rest
-    coordinates, settled = _coordinates(table[values > 0]), not _are_whole(values) and len(classes) < 2
-    if not coordinates or not _are_probabilities(values[values > 0]) or (boxes.width == 5 and not vectors):
-        return None
-    if len(classes) > 1 and len(table) > pictures and not _are_whole(values):
-        return None
-    # TensorFlow's detectors give their classes as floats, and y before x.
-    is_tensorflow = coordinates == Coordinates("corners", True) and classes and outputs[classes[0]].dtype.kind == "f"
-    each = len(table) // pictures
-    return ListOfBoxes(
-        boxes=boxes,
-        scores=scores,
-        classes=Columns(classes[0], 1) if classes else None,
-        count=Columns(counts[0], 1) if counts else None,
-        coordinates=replace(coordinates, y_first=bool(is_tensorflow)),
-        needs_nms=not evidence.has_nms
-        and (each > _MOST_QUERIES or bool(evidence.anchors_per_cell(each) and each > 300)),
-        settled=settled,
-        one_list=len(outputs[boxes.output]) != pictures,
+        yield from ((place, output.shape[1]) for place, output in enumerate(outputs) if output.ndim == 4)
+
+
+def _has_classes(head: Head, evidence: Evidence, scores: int) -> bool:
+    """Whether so many columns of scores suit the head, and the classes that the model names."""
+    classes = scores - (head.scoring == "objectness" or head.background is not None)
+    return classes > 0 and (
+        not evidence.classes or len(evidence.classes) in (classes, classes + (head.background == 0))
     )
 
 
-def _with_table(evidence: Evidence, outputs: list[Array], boxes: Columns) -> Head | None:
-    """A second output has a score or a logit for each box and class."""
-    first = [output[:1] for output in outputs]
-    table = boxes.of(first)
+def _table(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Iterator[Layout]:
+    if "i" in evidence.parts:
+        raise Mismatch("its graph puts class numbers among the scores")
+    if re.fullmatch(r".s+\?+", evidence.parts) and not head.masks:
+        raise Mismatch("its graph puts further columns after the scores, such as keypoints or an angle")
     for place, output in enumerate(outputs):
-        if place == boxes.output or boxes.width != 4 or output.ndim != 3 or len(table) not in output.shape[1:]:
+        if output.dtype.kind != "f" or output.ndim not in (3, 3 - evidence.has_nms):
             continue
-        transposed = output.shape[1] != len(table)
-        scores = Columns(place, output.shape[1 if transposed else 2], transposed=transposed)
-        if output.dtype.kind != "f" or not output.size or scores.width > 5000:
+        first, last = np.atleast_2d(output[0]).shape
+        may_turn = head.scoring == "probabilities" and head.duplicates and not evidence.has_nms
+        first_fits, last_fits = (bool(evidence.anchors_per_cell(side)) for side in (first, last))
+        transposed = may_turn and (last_fits, last) >= (first_fits, first)
+        if last_fits and last > first and not (transposed or evidence.has_nms):
             continue
-        scoring, background = _scoring(scores.of(first))
-        if not (coordinates := _coordinates(table, centre_first=scoring != "probabilities")):
+        count, width = (last, first) if transposed else (first, last)
+        anchors = evidence.anchors_per_cell(count)
+        if (head.form == "grid" and anchors != 1) or (anchors == 3 and head.scoring != "objectness"):
             continue
-        is_queries = coordinates == Coordinates("centre", shares=True) and len(table) <= _MOST_QUERIES
-        return ScoresForEachClass(
-            boxes=boxes,
-            scores=scores,
-            coordinates=coordinates,
-            scoring=scoring,
-            background=background,
-            needs_nms=not is_queries,
+        for prototypes, planes in _prototypes(head, outputs):
+            if _has_classes(head, evidence, (end := width - planes) - 4):
+                yield Layout(
+                    head,
+                    boxes=Columns(place, width, 0, 4, transposed),
+                    scores=Columns(place, width, 4, end, transposed),
+                    coefficients=Columns(place, width, end, None, transposed),
+                    prototypes=prototypes,
+                )
+
+
+def _rows(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Iterator[Layout]:
+    if re.fullmatch(".s", evidence.parts):
+        raise Mismatch("its graph puts only scores after each box, and no class")
+    order = [{"score": "class", "class": "score"}.get(each, each) if head.swapped else each for each in head.columns]
+    ends = np.cumsum([0, *(4 if each == "box" else 1 for each in order)]).tolist()
+    for place, output in enumerate(outputs):
+        is_table = output.ndim == 3 or output.shape[1:-2] == (1,) or (output.ndim == 2 and evidence.chooses)
+        if output.dtype.kind != "f" or not is_table:
+            continue
+        count, width = output.shape[-2:]
+        if not evidence.chooses and count > _MOST_CHOSEN and evidence.anchors_per_cell(count):
+            continue
+        found = {each: Columns(place, width, ends[step], ends[step + 1]) for step, each in enumerate(order)}
+        for prototypes, planes in _prototypes(head, outputs):
+            if width == ends[-1] + planes:
+                yield Layout(
+                    head,
+                    boxes=found["box"],
+                    scores=found["score"],
+                    classes=found["class"],
+                    picture=found.get("picture"),
+                    coefficients=Columns(place, width, ends[-1]),
+                    prototypes=prototypes,
+                    one_list="picture" in found or output.ndim == 2 or len(output) != pictures,
+                )
+
+
+def _two_tables(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Iterator[Layout]:
+    tables = [place for place, output in enumerate(outputs) if output.ndim == 3 and output.dtype.kind == "f"]
+    for place in _named(evidence, tables, "box") or tables:
+        if 4 not in outputs[place].shape[1:]:
+            continue
+        boxes, count = Columns(place, 4, transposed=outputs[place].shape[2] != 4), outputs[place][0].size // 4
+        others = [other for other in tables if other != place and count in outputs[other].shape[1:]]
+        for other in _named(evidence, others, "logits|score|conf") or others:
+            transposed = outputs[other].shape[1] != count
+            width = outputs[other].shape[1 if transposed else 2]
+            if _has_classes(head, evidence, width):
+                yield Layout(head, boxes, scores=Columns(other, width, transposed=transposed))
+
+
+def _lists(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Iterator[Layout]:
+    """The lists are told apart by their names, then by their types, and last by their order.
+
+    MMDetection puts the score after each box.
+    """
+    for place, output in enumerate(outputs):
+        if output.ndim not in (3, 3 - evidence.chooses) or (width := output.shape[-1]) not in (4, 5):
+            continue
+        rows, others = output.size // width, [other for other in range(len(outputs)) if other != place]
+        counts = [other for other in others if outputs[other].size == pictures]
+        counts = _named(evidence, counts, "num|count|valid") if rows == pictures else counts
+        shapes = output.shape[:-1], (*output.shape[:-1], 1)
+        lists = [other for other in others if outputs[other].shape in shapes and other not in counts]
+        classes = _named(evidence, lists, "class|label|categor") or [
+            each for each in lists if outputs[each].dtype.kind != "f"
+        ]
+        rest = [each for each in lists if each not in classes][:: -1 if head.swapped else 1]
+        scores = _named(evidence, rest, "score|conf") or rest[: 5 - width]
+        classes = classes or [each for each in rest if each not in scores]
+        if width + len(scores) == 5 and len(classes) <= 1 and (scores or classes):
+            yield Layout(
+                head,
+                boxes=Columns(place, width, 0, 4),
+                scores=Columns(scores[0], 1) if scores else Columns(place, width, 4),
+                classes=Columns(classes[0], 1) if classes else None,
+                count=Columns(counts[0], 1) if counts else None,
+                one_list=output.ndim == 2 or len(output) != pictures,
+            )
+
+
+def _named(evidence: Evidence, places: list[int], pattern: str) -> list[int]:
+    return [place for place in places if re.search(pattern, evidence.names[place], re.IGNORECASE)]
+
+
+@cache
+def _grid(size: Size, cells: int) -> Array:
+    """Each cell's column, row and stride."""
+    if (strides := strides_for(size, cells)) is None:
+        raise InputError(
+            f"The model's {cells:,} boxes fit no grid over {size[1]} x {size[0]}. Give pictures of one size."
         )
-    return None
-
-
-def _scoring(scores: Array) -> tuple[Scoring, int | None]:
-    """Most boxes are of nothing. So a column for no object is usually the highest, and a sigmoid's logits are negative."""
-    usual = np.median(scores, axis=0)
-    highest, several = int(usual.argmax()), len(usual) > 1
-    if _are_probabilities(scores):
-        has_background = several and usual[highest] > 0.5 and np.allclose(scores.sum(1), 1, atol=0.1)
-        return "probabilities", {0: 0, len(usual) - 1: -1}.get(highest) if has_background else None
-    if not several or usual[highest] < (-1 if highest == len(usual) - 1 else 0):
-        return "sigmoid", None
-    return "softmax", 0 if highest == 0 and usual[0] > usual[1:].max() + 2 else -1
+    shapes = [(stride, -(size[0] // -stride), -(size[1] // -stride)) for stride in strides]
+    return np.array([(x, y, stride) for stride, rows, columns in shapes for y, x in np.ndindex(rows, columns)])

@@ -1,36 +1,45 @@
 """Detection: the outputs give boxes, each with a class and a score."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from faqonnx.base.errors import InputError, listing
+from faqonnx.base.unused import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
+from faqonnx.data.pictures.boxes import Categories
 from faqonnx.data.pictures.preprocess import Preprocess
 from faqonnx.data.pictures.window import Size
-from faqonnx.data.signature import Signature, is_pictures
+from faqonnx.data.signature import Signature, picture_size
 from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.tasks.detect.boxes import Boxes, best_boxes, match, soft_match
+from faqonnx.evaluation.tasks.detect.boxes import MASK_IOU, Boxes, best_boxes, match, shared_masks, soft_match
+from faqonnx.evaluation.tasks.detect.choice import choose_head, is_detector
+from faqonnx.evaluation.tasks.detect.evidence import Evidence
 from faqonnx.evaluation.tasks.detect.examples import EXAMPLES, BoxExample, Gallery
 from faqonnx.evaluation.tasks.detect.figures import against_labels, against_reference
-from faqonnx.evaluation.tasks.detect.layout import Evidence, find_head, looks_like_detector
-from faqonnx.evaluation.tasks.detect.truth import Truth, fitted_to_model
+from faqonnx.evaluation.tasks.detect.layout import Layout, Mismatch
+from faqonnx.evaluation.tasks.detect.truth import Truth, fit_only_transposed, in_models_classes
 from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
 from faqonnx.evaluation.tasks.unclear import Unclear
 
+_SCORE_THRESHOLD, _NMS_IOU, _MATCH_IOU = 0.25, 0.45, 0.5  # unless the options give others
 _LOWEST_SCORE = 0.001  # of a box that mAP ranks, as in Ultralytics' validation
 _LEAST_MAP50 = 0.05  # of a reference that fits its labels
 _FAR = 0.5  # box F1
 _FEWEST_TELLING = 5  # boxes; a detector may see one or two in noise
 _OWN_METRIC = "Judge it by a function of your own: --metric script.py:function."
+_MASKS_UNJUDGED = "the limits judge only the boxes, and not the masks. Add --require 'mask_f1>=0.85', with --reference"
 
 
 class Reading(NamedTuple):
-    """Each picture's boxes. Until the layout is settled, the outputs themselves are kept in their place."""
+    """Each picture's boxes. Until the head is settled, the outputs themselves are kept in their place."""
 
-    found: list[Boxes] | None
+    found: list[Boxes]
+    masks: list[Array]  # for each picture, those of the boxes that count; empty if the head has none
     outputs: list[Array]
 
 
@@ -38,57 +47,78 @@ class Detection(Task):
     """A label is a dict of `boxes` and their `labels`, as in torchvision. docs/detection.md has the rest."""
 
     name = "detect"
-    headlines = ("map", "box_f1")
+    headlines = ("mask_f1", "map", "box_f1")
 
     def __init__(self, example: Example) -> None:
         super().__init__(example)
-        self._options, self._evidence = example.options, Evidence.of(example)
-        head = find_head(self._evidence, list(example.outputs.values()), example.batch.samples)
-        assert head, "detection_task leaves other models to UnreadDetector"
-        self._head, self._fixed_batch = head, Signature.of(example.model).fixed_batch or 1
+        self._given, self._evidence = replace(example.options, metric=None), Evidence.of(example)
+        self._threshold = self._given.score_threshold or _SCORE_THRESHOLD
+        self._match_iou = self._given.match_iou or _MATCH_IOU
+        self._fixed_batch = 1 if example.batch.whole else Signature.of(example.model).fixed_batch or 1
         origin = example.dataset.origin if example.dataset else None
         self._gallery = Gallery(bgr=bool(origin and origin[1].preprocess and Preprocess.load(origin[1].preprocess).bgr))
         self._judges_data = example.dataset is not None and not example.options.metric
-        self._by_labels: tuple[Array, list[Figure]] | None = None  # the latest, which a gate asks for twice
-        self.notes.append(self._layout_note())
-        if unused := [name for place, name in enumerate(example.outputs) if place not in head.used]:
-            self.notes.append(f"Only the boxes are judged, and not the outputs {listing(unused)}.")
+        categories = (example.dataset and example.dataset.source.categories) or Categories({})
+        if self._given.label_numbering and categories.of_model:
+            raise InputError("--classes and --label-numbering both say how the labels are numbered. Give only one.")
+        self._categories = replace(categories, of_model=categories.of_model or self._evidence.classes)
+        self._has_data = example.dataset is not None
+        self._by_labels: tuple[Array, list[Figure], str] | None = None  # the latest, which a gate asks for twice
+        self._choose(list(example.outputs.values()), example.batch.samples)
 
     @classmethod
     def recognises(cls, example: Example) -> bool:
-        evidence, outputs = Evidence.of(example), list(example.outputs.values())
-        return looks_like_detector(evidence, outputs) or find_head(evidence, outputs, example.batch.samples) is not None
-
-    @property
-    def identity(self) -> str:
-        return f"{self.name} {self._options.score_threshold} {self._options.nms_iou} {self._options.match_iou}"
+        outputs = list(example.outputs.values())
+        return bool(example.options.head) or is_detector(Evidence.of(example), outputs, example.batch.samples)
 
     def read(self, batch: Batch, outputs: Outputs) -> Reading:
-        if not self._head.settled:
-            return Reading(None, list(outputs.values()))
-        return Reading(self._decode(list(outputs.values()), batch.samples, _size_of(batch)), [])
+        if not self._choice.is_settled:
+            return Reading([], [], list(outputs.values()))
+        return self._decode(list(outputs.values()), batch.samples, _size_of(batch))
 
     def measure(self, batch: Batch, ours: Reading, reference: Reading | None) -> dict[str, Array]:
+        if reference is None:
+            require_unused(self._given, only=("score_threshold", "match_iou"), because="there is no --reference")
+        if batch.labels is None and self._has_data:
+            require_unused(self._given, only=["label_numbering"], because=f"{self.data_name} has no labelled boxes")
         size, measured = _size_of(batch), dict[str, Array]()
         self._settle((reference or ours).outputs, batch.samples)
-        found = ours.found or self._decode(ours.outputs, batch.samples, size)
-        theirs = reference and (reference.found or self._decode(reference.outputs, batch.samples, size))
+        ours = self._decode(ours.outputs, batch.samples, size) if ours.outputs else ours
+        if reference and reference.outputs:
+            reference = self._decode(reference.outputs, batch.samples, size)
         if batch.labels is not None:
             measured["truth"] = _objects([Truth.of(label, size, self.data_name) for label in batch.labels])
-            measured["boxes"] = _objects(found)
-            measured |= {"reference boxes": _objects(theirs)} if theirs else {}
-        if theirs:
-            pairs = list(zip(found, theirs, strict=True))
+            measured["boxes"] = _objects(ours.found)
+            measured |= {"reference boxes": _objects(reference.found)} if reference else {}
+        if reference:
+            pairs = list(zip(ours.found, reference.found, strict=True))
             counts, examples = zip(*(self._compare(batch, row, *pair) for row, pair in enumerate(pairs)), strict=True)
             measured |= {"counts": np.array(counts), "example": _objects(list(examples))}
             measured["soft"] = np.array([soft_match(*pair) for pair in pairs])
+            measured["masks"] = np.zeros(batch.samples, int)
+            for row, masks in enumerate(zip(ours.masks, reference.masks, strict=True)):
+                found, theirs = (side.above(self._threshold) for side in pairs[row])
+                measured["masks"][row] = shared_masks(found, theirs, masks, size, self._match_iou)
         return measured
 
     def figures(self, measurements: Measurements) -> list[Figure]:
         if self._judges_data:  # a conversion goes on, since its probes need show no box
             self._require_boxes(measurements)
-        by_reference = against_reference(measurements["counts"], self._options) if "counts" in measurements else []
-        return by_reference + self._against_labels(measurements)
+        head, options = self._layout.head, replace(self._given, match_iou=self._match_iou)
+        by_labels, doubt = self._against_labels(measurements)
+        if self._choice.source == "guessed":
+            guess = f"the head is a guess from the outputs' values: {head}. If that is right, add --head {head.name}"
+            doubt = f"{guess}. Also, {doubt}" if doubt else guess
+        counts = measurements.get("counts", np.zeros((0, 3), int))
+        figures = [*against_reference(counts, options), *by_labels]
+        if not head.masks:
+            return [replace(figure, doubt=doubt) for figure in figures]
+        figures = [replace(figure, doubt=doubt or _MASKS_UNJUDGED) for figure in figures]
+        if counts[:, 2].any():
+            f1 = against_reference(np.column_stack([measurements["masks"], counts[:, 1:]]), options)[0]
+            meaning = f"As box F1, but a box is shared only if its mask overlaps the original's by {MASK_IOU:g} too."
+            figures.append(replace(f1, name="mask_f1", label="Mask F1", title="mask F1", meaning=meaning, doubt=doubt))
+        return figures
 
     def closeness(self, measurements: Measurements) -> Closeness:
         matched, ours, theirs = measurements["counts"].sum(0)
@@ -101,21 +131,19 @@ class Detection(Task):
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
         """A box is lost, added or of another class."""
-        if self._head.one_list and self._fixed_batch > 1:
+        if self._layout.one_list and self._fixed_batch > 1:
             raise InputError("The model lists the boxes of a whole batch together. Export it for a batch of 1.")
         sides = list(outputs.values()), list(fault_free.values())
-        pictures = 1 if self._head.one_list else len(sides[1][self._head.boxes.output])
+        pictures = 1 if self._layout.one_list else len(sides[1][self._layout.boxes.output])
         self._settle(sides[1], pictures)
-        size, floor = self._evidence.size or (1, 1), self._options.score_threshold
-        pairs = zip(*(self._decode(side, pictures, size, floor) for side in sides), strict=True)
-        return np.array(
-            [not np.concatenate(match(ours, theirs, self._options.match_iou)).all() for ours, theirs in pairs]
-        )
+        size = self._evidence.size or (1, 1)
+        pairs = zip(*(self._decode(side, pictures, size, counting_only=True).found for side in sides), strict=True)
+        return np.array([not np.concatenate(match(ours, theirs, self._match_iou)).all() for ours, theirs in pairs])
 
     def require_something_to_lose(self, measurements: Measurements) -> None:
         self._require_boxes(measurements)
         if "reference boxes" in measurements:
-            theirs = next(each for each in self._against_labels(measurements) if each.name == "reference_map50")
+            theirs = next(each for each in self._against_labels(measurements)[0] if each.name == "reference_map50")
             if theirs.value < _LEAST_MAP50:
                 raise InputError(
                     f"The original scores an mAP50 of {theirs.value:.1%} on {self.data_name}, so there is nothing to"
@@ -128,67 +156,96 @@ class Detection(Task):
         return sorted(made, key=lambda each: _harm(each.kept, each.true), reverse=True)[:EXAMPLES]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Figures hold functions, and the user's metric travels by itself."""
-        return vars(self) | {"_by_labels": None, "_options": replace(self._options, metric=None)}
+        """Figures hold functions, so a worker makes them again."""
+        return vars(self) | {"_by_labels": None}
 
     def _require_boxes(self, measurements: Measurements) -> None:
         if "counts" in measurements and not measurements["counts"][:, 2].any():
             raise InputError(
-                f"The original finds no box in {self.data_name} that scores {self._options.score_threshold:g} or more, so"
+                f"The original finds no box in {self.data_name} that scores {self._threshold:g} or more, so"
                 " there is nothing to lose. Check the preprocessing, and give pictures that show its classes."
             )
 
-    def _decode(self, outputs: list[Array], pictures: int, size: Size, floor: float = _LOWEST_SCORE) -> list[Boxes]:
-        threshold, nms_iou = self._options.score_threshold, self._options.nms_iou if self._head.needs_nms else None
-        with np.errstate(all="ignore"):
-            found = self._head.candidates(outputs, pictures, size, min(floor, threshold))
-            return [best_boxes(each, nms_iou=nms_iou, threshold=threshold) for each in found]
+    @property
+    def _layout(self) -> Layout:
+        return self._choice.layout
+
+    def _choose(self, outputs: list[Array], pictures: int) -> None:
+        self._choice = choose_head(self._given.head, self._evidence, outputs, pictures)
+        head, evidence = self._layout.head, self._evidence
+        self._nms_iou: float | None = self._given.nms_iou or _NMS_IOU
+        if not head.duplicates or evidence.has_nms or (head.arrangement == "lists" and evidence.chooses):
+            require_unused(self._given, only=["nms_iou"], because=f"the model ({head.name}) removes its own duplicates")
+            self._nms_iou = None
+        self.judged_outputs[:] = [name for place, name in enumerate(evidence.names) if place in self._layout.used]
+        source = {
+            "stated": "",
+            "proved": ", by its metadata or graph",
+            "guessed": f", by a guess that passes no model until --head {head.name} confirms it",
+        }[self._choice.source]
+        note = f"The model's head is {head.name}{source}: {head}. Boxes count from a score of {self._threshold:g}."
+        unused = [name for name in evidence.names if name not in self.judged_outputs]
+        self.notes[:1] = [note + (f" The outputs {listing(unused)} are not judged." if unused else "")]
 
     def _settle(self, outputs: list[Array], pictures: int) -> None:
-        """The first pictures may hold no boxes. Then the layout is learned from the first of the original's that do."""
-        if self._head.settled or not outputs:
-            return
-        if (head := find_head(self._evidence, outputs, pictures)) is None:
-            raise InputError(f"The model is a detector, but {_unreadable(outputs)}. {_OWN_METRIC}")
-        self._head = head
-        self.notes[0] = self._layout_note()
+        """The first pictures may hold no boxes. Then the head is chosen anew, up to the first of the original's that do."""
+        if outputs and not self._choice.is_settled:
+            try:
+                self._choose(outputs, pictures)
+            except Mismatch as reason:
+                raise InputError(f"The model is a detector, but {reason}. {_OWN_METRIC}") from reason
 
-    def _layout_note(self) -> str:
-        return (
-            f"The model's boxes are read as {self._head}. They count from a score of {self._options.score_threshold:g}."
-        )
+    def _decode(self, outputs: list[Array], pictures: int, size: Size, *, counting_only: bool = False) -> Reading:
+        reading = Reading([], [], [])
+        floor = self._threshold if counting_only else min(_LOWEST_SCORE, self._threshold)
+        with np.errstate(all="ignore"):
+            for picture, own in enumerate(self._layout.by_picture(outputs, pictures)):
+                candidates, rows = self._layout.candidates(own, picture, size, floor)
+                boxes, places = best_boxes(candidates, nms_iou=self._nms_iou, threshold=self._threshold)
+                reading.found.append(boxes)
+                if self._layout.head.masks and not counting_only:
+                    reading.masks.append(self._layout.masks(own, rows[places[boxes.scores >= self._threshold]]))
+        return reading
 
     def _compare(self, batch: Batch, row: int, ours: Boxes, theirs: Boxes) -> tuple[list[int], BoxExample | None]:
         """Count the boxes that match, the model's and the original's."""
-        ours, theirs = ours.above(self._options.score_threshold), theirs.above(self._options.score_threshold)
-        true, kept = match(ours, theirs, self._options.match_iou)
+        ours, theirs = ours.above(self._threshold), theirs.above(self._threshold)
+        true, kept = match(ours, theirs, self._match_iou)
         example = None
         if (picture := self._gallery.thumbnail(batch, row, _harm(kept, true))) is not None:
             example = BoxExample(picture, _size_of(batch), sample=0, original=theirs, model=ours, kept=kept, true=true)
         return [int(kept.sum()), len(true), len(kept)], example
 
-    def _against_labels(self, measurements: Measurements) -> list[Figure]:
+    def _against_labels(self, measurements: Measurements) -> tuple[list[Figure], str]:
+        """Return the figures, and any doubt about the labels' classes."""
         if (labels := measurements.get("truth")) is None:
-            return []
+            return [], ""
         if self._by_labels is None or self._by_labels[0] is not labels:
             if all(truth.crowds.all() for truth in labels):
                 raise InputError(f"The labels of {self.data_name} hold no box. Give pictures that show something.")
             ours, theirs = list(measurements["boxes"]), list(measurements.get("reference boxes", ()))
-            sure = [boxes.above(self._options.score_threshold) for boxes in theirs or ours]
-            truths, notes = fitted_to_model(list(labels), sure)
-            self.notes += [note for note in notes if note not in self.notes]
-            self._by_labels = labels, against_labels(truths, ours, theirs)
-        return self._by_labels[1]
+            sure, head = [boxes.above(self._threshold) for boxes in theirs or ours], self._layout.head
+            if fit_only_transposed(list(labels), sure):
+                raise InputError(
+                    f"The boxes fit the labels of {self.data_name} only with x and y exchanged."
+                    f" Give --head {head.name}-{'xy' if head.y_first else 'yx'}."
+                )
+            truths, doubt = in_models_classes(list(labels), sure, self._categories, self._given.label_numbering)
+            if doubt and (note := f"These figures pass no model, since {doubt}.") not in self.notes:
+                self.notes.append(note)
+            self._by_labels = labels, against_labels(truths, ours, theirs), doubt
+        return self._by_labels[1:]
 
 
 class UnreadDetector(Unclear):
     """A detector whose boxes cannot be read. Only the user's own metric can judge it."""
 
-    def __init__(self, example: Example) -> None:
+    def __init__(self, example: Example, cause: Mismatch) -> None:
         super().__init__(example)
-        cause = _unreadable(list(example.outputs.values()))
         if example.dataset is not None and not example.options.metric:  # a conversion needs no verdict, and goes on
             raise InputError(f"The model seems to be a detector, but {cause}. {_OWN_METRIC}")
+        unused = ("score_threshold", "nms_iou", "match_iou", "label_numbering")
+        require_unused(example.options, only=unused, because="the model's boxes cannot be read")
         self.doubt = f"the model seems to be a detector, and {cause}. Give your own --metric"
         self.notes[:] = (
             [] if example.options.metric else [f"The outputs are compared only as numbers, since {self.doubt}."]
@@ -204,15 +261,13 @@ class UnreadDetector(Unclear):
         return replace(super().closeness(measurements), telling=False)
 
 
-def detection_task(example: Example) -> type[Task]:
-    """The task for a model that is a detector."""
-    head = find_head(Evidence.of(example), list(example.outputs.values()), example.batch.samples)
-    return Detection if head else UnreadDetector
-
-
-def _unreadable(outputs: list[Array]) -> str:
-    shapes = listing([list(output.shape[1:]) for output in outputs])
-    return f"its outputs of {shapes} a sample are not decoded boxes and scores in any known layout"
+def detection_task(example: Example) -> Callable[[Example], Task]:
+    """What makes the task for a model that is a detector."""
+    try:
+        choose_head(example.options.head, Evidence.of(example), list(example.outputs.values()), example.batch.samples)
+    except Mismatch as cause:
+        return partial(UnreadDetector, cause=cause)
+    return Detection
 
 
 def _harm(kept: Array, true: Array) -> tuple[int, int]:
@@ -220,8 +275,7 @@ def _harm(kept: Array, true: Array) -> tuple[int, int]:
 
 
 def _size_of(batch: Batch) -> Size:
-    shape = next((array.shape for array in batch.inputs.values() if is_pictures(array.shape)), (1, 1, 1, 1))
-    return (shape[2], shape[3]) if shape[1] <= 4 else (shape[1], shape[2])
+    return picture_size(batch.inputs.values()) or (1, 1)
 
 
 def _objects(entries: list[Any]) -> Array:
