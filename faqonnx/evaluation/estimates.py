@@ -19,6 +19,7 @@ from faqonnx.base.weight import Array
 
 Interval = tuple[float, float]
 MOST_SAMPLES = 10**9  # a limit that needs more cannot be shown
+_FEWEST_UNBOUNDED = 5  # fewer samples do not show the scale of a figure that has no end
 _LEAST_SKEW = 0.01  # next to none; a skew away from a bound is not trusted to narrow it
 _BIAS_FACTOR = 2  # resamples show only part of a bias that falls as slowly as that of a rare class's average precision
 
@@ -125,7 +126,7 @@ def ratio(parts: Array, wholes: Array, ends: Interval, ruined: Interval | None =
     def bounds_for(confidence: float, count: int) -> Interval:
         if not math.isfinite(value):
             return value, value
-        if min(count, len(parts)) < 2:
+        if min(count, len(parts)) < 2 or (count < _FEWEST_UNBOUNDED and math.isinf(ends[1])):
             return ends
         down, up = spread().reach(confidence, count)
         if ends == (0, math.inf) and value:  # a positive figure falls by a factor, and never to 0
