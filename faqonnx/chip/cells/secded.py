@@ -103,7 +103,7 @@ class Words:
 class Padding:
     """For each word, what its bits outside any weight add to its check bits and to its errors."""
 
-    check_bits: Array
+    check_bits: Array  # with those flipped that the memory stores inverted
     syndrome: Array
     errors: Array
 
@@ -175,6 +175,10 @@ class SecdedCells(Cells):
         indices = {"filter_index": np.arange(len(codes)), "input_index": np.arange(codes.shape[1])}
         return replace(self, rounded_by=replace(self.data, stuck0=stuck0, stuck1=stuck1, **indices))  # type: ignore[arg-type]
 
+    def rounding_to(self, format: NumberFormat) -> "SecdedCells":
+        data, rounded_by = self.data.rounding_to(format), self.rounded_by.rounding_to(format)
+        return replace(self, format=format, data=data, rounded_by=rounded_by)
+
     def settled(self, codes: Array) -> Array:
         """Flip low bits of the weights until no word has two wrong bits."""
         wrong, mismatch = self._errors(codes)
@@ -187,6 +191,8 @@ class SecdedCells(Cells):
         self._flip_low_bits(stored, unsettled, binding, mismatch[unsettled] & binding)
         result = self.format.decode(stored).reshape(codes.shape)
         if (lost := self.misread(result) | (result < self.format.low) | (result > self.format.high)).any():
+            if self.format.fallback:
+                return self.rounding_to(self.format.fallback).settled(result)
             filter, input = np.argwhere(lost)[0]
             raise UnusableCellError(
                 f"Layer {self.data.layer}: no values of its weights keep the word of weight {input} of filter {filter} to one"

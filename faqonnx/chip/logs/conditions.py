@@ -22,12 +22,12 @@ _STATED = re.compile(
     rf"\b({_MEMORY}|{_OTHER})(?![a-z])(?:[\"'. ]*[=:#][\"' ]*|[ _.]*(?=[\w(=-]*\d)|\s+(?=[a-z]\W*$))"
     rf"({_PLACE_ON_WAFER}|-?\w+(?:[./-]\w+)*)"
 )
-_VOLTS = r"\d*[.,]?\d+ ?(?:m?v|(?:milli)?volts?)\b"
+_VOLTS = r"(?:\d*+[.,])?\d++ ?(?:m?v|(?:milli)?volts?)\b"
 _STATED_VOLTAGE = re.compile(
     rf"(?<![a-z])({_SUPPLY}|m?v(?= ?=))(?:_m?v| ?[(\[]m?v[)\]])?(?:[ :=,\">-]|\b(?:to|is|now|at|set)\b)+"
     rf"({_VOLTS}|\d*\.?\d+)|(?<![\w.])({_VOLTS})"
 )
-_FORMER_VALUE = re.compile(r"\bfrom [\d.]+ ?m?v? to\b|[\d.]+ ?m?v? ?->")
+_FORMER_VALUE = re.compile(r"\bfrom [\d.]+ ?m?v? to\b|(?<![\d.])[\d.]++ ?m?v? ?->")
 _ANY_RAIL = re.compile(r"volt|supply|m?v$")  # names that do not say which supply they mean
 
 

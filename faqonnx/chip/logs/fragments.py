@@ -7,7 +7,7 @@ from faqonnx.chip.logs.records import ImportSettings
 
 # Every pattern here is for text in lower case.
 FAILURE_WORD = re.compile(r"\b(err(or)?|fail(ed|ure)?|mismatch|miscompare|fault)\b(?! ?[:=] ?0\b)")
-_NUMBER = re.compile(r"\b(?:0x[0-9a-f]*|[0-9a-f]*\d[0-9a-f]*|[a-f]{4,})\b")
+_NUMBER = re.compile(r"\b(?:0x[0-9a-f]*|[a-f]*+\d[0-9a-f]*+|[a-f]{4,})\b")
 _FAULT_START = re.compile(rf"{FAILURE_WORD.pattern}|\b(?:addr|adr|row)|@|# \(")
 _LEAST_SHOWN = 3  # characters of a fault's own text, after any time stamp or test name, that make a line its start
 

@@ -21,7 +21,7 @@ _COUNTS = re.compile(
 )
 _RUNNING_COUNT = re.compile(r"cumulative|total|so far")
 _VERDICT = re.compile(
-    r"^\W*(?:(?:overall |final |test )?(?:result|status)|(?:mem(?:ory)? ?)?test)?\W*(?:fail(?:ed)?|ko)"
+    r"^\W*+(?:(?:overall |final |test )?(?:result|status)|(?:mem(?:ory)? ?)?test)?\W*(?:fail(?:ed)?|ko)"
     r"(?: - test discovered hw problems)?\W*$"
 )
 _NOT_RUN = re.compile(r"tested 0+ iteration|completed: 0\.0+m|procedural error")

@@ -92,7 +92,9 @@ class SecdedPlacement(LoopPlacement):
             & (1 << code.check_bits) - 1
             for mask in (actual.stuck0, actual.stuck1)
         )
-        padding = Padding(written.syndrome, filled.syndrome ^ written.syndrome, filled.errors - written.errors)
+        # The decoder undoes an inversion, so it matters only to which value meets a stuck check bit.
+        offset = written.syndrome ^ np.uint16(self.layout.inverted_checks)
+        padding = Padding(offset, filled.syndrome ^ written.syndrome, filled.errors - written.errors)
         return SecdedCells(
             format=self.format,
             words=self._words[0],

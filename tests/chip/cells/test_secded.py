@@ -14,20 +14,20 @@ LINEAR = {"order": ["filter", "input"], "placement": "follow"}
 HAMMING = [column | (column.bit_count() + 1) % 2 << 5 for column in range(3, 22) if column.bit_count() > 1]
 
 
-def through_memory(data, columns, chip):
+def through_memory(data, columns, chip, inverted=0):
     """Write bytes from address 0 on. Return those that are read, and the number of wrong bits in each word."""
     size, checks = len(columns) // 8, max(columns).bit_length()
     matrix = np.array([[column >> row & 1 for column in columns] for row in range(checks)])
     stuck0, stuck1 = (
         np.unpackbits(mask, bitorder="little").reshape(-1, 8 * size + 8) for mask in (chip.stuck0, chip.stuck1)
     )
-    read, wrong = [], []
+    read, wrong, flips = [], [], inverted >> np.arange(checks) & 1
     for place, bits in enumerate(
         np.unpackbits(np.pad(data.view("u1"), (0, -len(data) % size)), bitorder="little").reshape(-1, 8 * size)
     ):
-        written = np.r_[bits, matrix @ bits % 2]
+        written = np.r_[bits, (matrix @ bits + flips) % 2]
         held = written & ~stuck0[place, : len(written)] | stuck1[place, : len(written)]
-        syndrome = (matrix @ held[: len(bits)] + held[len(bits) :]) % 2
+        syndrome = (matrix @ held[: len(bits)] + held[len(bits) :] + flips) % 2
         read.append(held[: len(bits)] ^ (syndrome == matrix.T).all(1))
         wrong.append(np.count_nonzero(held != written))
     return np.packbits(np.concatenate(read), bitorder="little")[: len(data)].view(data.dtype), np.array(wrong)
@@ -49,6 +49,25 @@ def test_reading_is_the_decoders_and_rounding_leaves_no_word_with_two_wrong_bits
     assert np.array_equal(cells.misread(codes).ravel(), (wrong > 1).repeat(size))
     read, wrong = through_memory((rounded := cells.nearest(codes)).ravel(), columns, chip)
     assert (np.array_equal(read, rounded.ravel()), wrong.max()) == (True, 1)
+
+
+def test_inverted_check_bits_are_read_rounded_and_exported_as_the_memory_stores_them():
+    cells, chip, codes, columns = layer(4, [], rate=0.04, inverted_checks=0x2A)
+    expected, wrong = through_memory(codes.ravel(), columns, chip, 0x2A)
+    assert np.array_equal(cells.read_back(codes).ravel(), expected)
+    assert np.array_equal(cells.misread(codes).ravel(), (wrong > 1).repeat(4))
+    rounded = cells.nearest(codes).ravel()
+    assert through_memory(rounded, columns, chip, 0x2A)[1].max() == 1 < through_memory(rounded, columns, chip)[1].max()
+    assert (cells.check_bits(codes * 0) == 0x2A).all()
+
+
+def test_a_fault_aware_module_leaves_no_word_with_two_wrong_bits():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    module, chip = torch.nn.Sequential(torch.nn.Linear(64, 32)), generate_faultmap(0.04, 0, columns=288)
+    scale = faqonnx.make_fault_aware(module, chip, mapping="secded")["0"].scale
+    codes = np.rint((module[0].weight / scale).detach().numpy()).astype(np.int8)
+    assert through_memory(codes.ravel(), Secded.hsiao(64).columns, chip)[1].max() == 1
 
 
 def test_the_decoder_miscorrects_a_healthy_weight():
