@@ -1,35 +1,72 @@
-"""The scales, biases and other constants that a compiler copies into the image as they are.
+"""Other values for a model's biases, scales and zero points, by which they can be found in its image."""
 
-A conversion moves and refits them with the weights, so an image that has only the new weights is ruined.
-"""
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from collections.abc import Iterable, Iterator
+import numpy as np
+from onnx import TensorProto
 
+from faqonnx.base.weight import Array
+from faqonnx.compiler.values import constants_of
+from faqonnx.graph.scope import operator
+from faqonnx.graph.weights.affine import Affine
 from faqonnx.graph.weights.network import Network
 
-_LEAST_BYTES = 16  # fewer could be found by chance
+_NUMBERS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32)
+# Their constants give shapes or positions, so a model with other values may not compile.
+_SHAPING = {"Resize", "Upsample", "Range", "OneHot", "Reshape", "Slice", "Gather", "Pad", "Expand", "Tile"}
 
 
-def constants_in(image: bytes, network: Network) -> list[str]:
-    """Name the constants, other than weights, whose bytes are in the image. One that is the same throughout is left out."""
-    weights = {id(layer.storage.tensor) for layer in network.layers}
-    others = [name for name, tensor in network.scope.tensors.items() if id(tensor) not in weights and tensor.dims]
-    return [
-        name
-        for name, content, item in _contents(network, others)
-        if len(content) >= _LEAST_BYTES and content[item:] != content[:-item] and content in image
-    ]
+@dataclass(frozen=True)
+class Variation:
+    """The real values of the constants to vary.
+
+    With `in_step`, floats of one size get the same factors, so that a bias's scale stays the product that it was.
+    """
+
+    constants: dict[str, Array]
+    in_step: bool = False
+
+    def draw(self, trial: int) -> dict[str, Array]:
+        """Return each constant's values in this trial."""
+        random, drawn = np.random.default_rng(trial), {}
+        for name, real in self.constants.items():
+            if real.dtype.kind == "f":
+                factors = np.random.default_rng([trial, real.size]) if self.in_step else random
+                with np.errstate(over="ignore"):
+                    new = (real * 2 ** factors.uniform(-1, 1, real.shape)).astype(real.dtype)
+                new = np.where(np.isfinite(new) & (new != 0), new, random.uniform(0.01, 1, real.shape))
+            elif real.itemsize == 1:
+                new = random.integers(np.iinfo(real.dtype).min, np.iinfo(real.dtype).max + 1, real.shape)
+            else:
+                new = real + random.integers(-(1 << 12), 1 << 12, real.shape)
+            drawn[name] = np.asarray(new).astype(real.dtype)
+        return drawn
 
 
-def missing_constants(image: bytes, network: Network, names: list[str]) -> list[str]:
-    """Return those of these constants that the model lacks, or whose bytes are not in the image."""
-    found = {name for name, content, _ in _contents(network, names) if content in image}
-    return [name for name in names if name not in found]
+def variations(network: Network) -> Iterator[Variation]:
+    """Yield ever more careful ways to vary the constants, since many compilers change their layout with them.
 
-
-def _contents(network: Network, names: Iterable[str]) -> Iterator[tuple[str, bytes, int]]:
-    for name in names:
-        if (tensor := network.scope.tensors.get(name)) is not None:
-            values = network.model.read(tensor)
-            if not values.dtype.hasobject:
-                yield name, values.tobytes(), values.itemsize
+    The first varies all. The second varies those that a conversion may change. The third also keeps equal tensors
+    equal, which compilers merge, and keeps the products of scales, without which they do not fuse operators.
+    """
+    shaping = {
+        id(scope.tensor(name))
+        for scope, node in network.scope.walk()
+        if operator(node) in _SHAPING
+        for name in node.input[operator(node) != "Range" :]
+    }
+    tensors = {
+        name: tensor
+        for name, tensor in constants_of(network).items()
+        if tensor.data_type in _NUMBERS and id(tensor) not in shaping and 0 not in tensor.dims
+    }
+    every = {name: network.model.read(tensor) for name, tensor in tensors.items()}
+    yield Variation(every)
+    affines = [Affine.of(layer) for layer in network.layers]
+    refitted = {id(tensor) for affine in affines for tensor in (affine.bias, affine.scale, affine.bias_scale)}
+    changing = {name: real for name, real in every.items() if id(tensors[name]) in refitted or real.min() != real.max()}
+    yield Variation(changing)
+    counts = Counter(real.tobytes() for real in every.values())
+    yield Variation({name: real for name, real in changing.items() if counts[real.tobytes()] == 1}, in_step=True)

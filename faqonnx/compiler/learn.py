@@ -14,11 +14,11 @@ from faqonnx.base.results import Result
 from faqonnx.base.weight import structure_digest
 from faqonnx.chip.mapping.layout import Layout
 from faqonnx.chip.mapping.mapping import FORMAT_VERSION, Mapping
+from faqonnx.compiler.accounting import Accounting
 from faqonnx.compiler.command import Compiler
-from faqonnx.compiler.constants import constants_in
 from faqonnx.compiler.mapping_file import MappingFile
 from faqonnx.compiler.search import Search, bits_needed
-from faqonnx.compiler.trials import REAL, Trials
+from faqonnx.compiler.trials import Trials
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.weights.network import Network, find_network
 
@@ -35,7 +35,9 @@ class Learning(Result):
     forms: list[str]  # in which they are stored, in words
     image_bytes: int
     weight_bytes: int
-    derived_bytes: int  # that vary between compilations but are no weights, such as sums and checksums
+    derived_bytes: int  # that vary with the weights or constants in no known form, such as a checksum
+    constants: int  # tensors whose addresses were found
+    load_address: int | None  # None for a raw image
     absent_layers: list[str]
     stored_as_floats: list[str]  # quantized layers that the compiler dequantizes
     float_layers: list[str]  # layers that the model itself has as floats
@@ -72,24 +74,25 @@ def learn_mapping(
     with tempfile.TemporaryDirectory(prefix="faqonnx-") as folder:
         trials = Trials(network.model, compiler, bits, Path(folder), progress)
         trials.add_first()
-        search = Search(network, trials, file)
+        rest = Accounting(network, trials)
+        search = Search(network, trials, file, rest)
         search.run()
-        constants = constants_in(trials.read(REAL, slice(0, trials.sizes[REAL])).tobytes(), network)
-    file.keys |= {"constants": constants} if constants else {}
-    file.keys |= {"derived_bytes": search.unexplained} if search.unexplained else {}
-    file.write(network.weights)
+        image, derived_bytes = rest.finish(search.weight_bits)
+    file.write(network.weights, image)
     placed = [rule["fields"] for rule in file.rules.values() if "fields" in rule]
     return Learning(
         mapping=Mapping.load(file.path),
         output=file.path,
-        compilations=len(trials.sizes),
+        compilations=trials.compilations,
         layers=len(placed),
         irregular_layers=sum(any("table" in each for each in fields) for fields in placed),
         forms=list(dict.fromkeys(search.forms.values())),
-        image_bytes=trials.sizes[REAL],
-        weight_bytes=int(np.count_nonzero(search.weight_bits)),
-        derived_bytes=search.unexplained,
-        absent_layers=[name for name, rule in file.rules.items() if rule.keys() == {"protected"}],
+        image_bytes=image.length,
+        weight_bytes=int(np.count_nonzero((search.weight_bits | search.float_bytes)[: image.length])),
+        derived_bytes=derived_bytes,
+        constants=len({each.of for each in image.values if each.form == "constant"}),
+        load_address=image.address,
+        absent_layers=[name for name, rule in file.rules.items() if rule.get("protected") and "floats" not in rule],
         stored_as_floats=[name for name, rule in file.rules.items() if "floats" in rule],
         float_layers=network.float_layers,
     )

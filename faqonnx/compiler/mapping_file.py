@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from faqonnx.base.files import written_together
 from faqonnx.base.selection import literal_pattern
 from faqonnx.base.weight import Array, Weight
 from faqonnx.chip.mapping.fields import fit_loops
+from faqonnx.chip.mapping.image_keys import ImageKeys
 from faqonnx.compiler.found import Found, Run
 
 
@@ -34,12 +35,13 @@ class MappingFile:
         fields = [self._field(weight, run) for run in found.runs]
         self.rules[weight.name] = self.rules.get(weight.name, {}) | code | {"fields": fields}
 
-    def write(self, weights: list[Weight]) -> None:
+    def write(self, weights: list[Weight], image: ImageKeys) -> None:
         fields = [each for rule in self.rules.values() for each in rule.get("fields", ())]
         tables = {each["table"]: self.tables[each["table"]] for each in fields if "table" in each}
         lines = _lines(self.keys | ({"tables": self.tables_path.name} if tables else {}))
         for weight in weights:
             lines += ["", "[[layers]]", *_lines({"match": literal_pattern(weight.name)} | self.rules[weight.name])]
+        lines += ["", "[image]", *_lines(asdict(image))]
         with written_together([self.path, self.tables_path] if tables else [self.path]) as files:
             files[self.path].write("\n".join([*lines, ""]).encode())
             if tables:
@@ -61,11 +63,15 @@ class MappingFile:
 
 
 def _lines(keys: dict[str, Any]) -> list[str]:
-    """Return TOML. Its strings, numbers and arrays of them are written as in JSON."""
+    """Return TOML. Its strings, numbers and arrays of them are written as in JSON. Empty keys are left out."""
     lines = []
     for key, value in keys.items():
-        if key == "fields":
-            lines += ["fields = [", *(f"  {{ {', '.join(_lines(each))} }}," for each in value), "]"]
+        if value in (None, "", ()):
+            continue
+        if key == "address":
+            lines.append(f"{key} = {value:#x}")
+        elif key in ("fields", "values", "others", "checksums"):
+            lines += [f"{key} = [", *(f"  {{ {', '.join(_lines(each))} }}," for each in value), "]"]
         else:
             lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     return lines

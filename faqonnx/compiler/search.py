@@ -4,6 +4,7 @@ import numpy as np
 
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.weight import Array, NumberFormat
+from faqonnx.compiler.accounting import Accounting
 from faqonnx.compiler.found import Found
 from faqonnx.compiler.mapping_file import MappingFile
 from faqonnx.compiler.single_bits import BitSearch
@@ -27,23 +28,28 @@ _CAUSES = {
 class Search:
     """Fills in a mapping file's rules, or raises InputError with the reason why no mapping describes the compiler."""
 
-    def __init__(self, network: Network, trials: Trials, file: MappingFile) -> None:
-        self._layers, self._trials, self._file = network.layers, trials, file
-        self.weight_bits = np.zeros(trials.image_size, np.uint8)
+    def __init__(self, network: Network, trials: Trials, file: MappingFile, rest: Accounting) -> None:
+        self._layers, self._trials, self._file, self._rest = network.layers, trials, file, rest
+        self.weight_bits = np.zeros(trials.image_size, np.uint8)  # of the layers that are stored as integers
+        self.float_bytes = np.zeros(trials.image_size, bool)
+        self._spans: dict[str, tuple[int, int]] = {}  # the first and the last byte of each such layer
         self.forms: dict[str, str] = {}
         self._varying: Array = np.zeros_like(self.weight_bits)
 
     def run(self) -> None:
         self._search_bytes()
-        # Too many unexplained bytes may be further bits of the layers that were found, such as an extended sign.
-        all_integers = [layer for layer in self._layers if layer.name in self.forms]
-        if doubtful := self._missing or (all_integers if self._too_much_derived else []):
-            self._search_bits(doubtful)
+        if self._missing:
+            self._search_bits(self._missing)
         if self._missing:
             raise InputError(
                 f"The weights of {_names(self._missing)} have no fixed bits in the image. The compiler may compress,"
                 f" requantize, offset or transform them, or move them by their values. Turn that off.{self._hint}"
             )
+        self._rest.find_layer_values(self._varying & ~self.weight_bits)
+        # Unexplained bytes may be further bits of a layer that was found, such as an extended sign.
+        room = np.inf if self._too_much_derived else 2 * self.unexplained  # a sign may not have varied
+        if doubtful := [layer for layer in self._layers if layer.name in self.forms and layer.weight.size <= room]:
+            self._search_bits(doubtful)
         if self._too_much_derived:
             raise InputError(
                 f"{self.unexplained:,} further bytes of the image change with the weights, too many for sums. It may hold"
@@ -54,10 +60,16 @@ class Search:
                 "The image holds no layer as integers: the compiler leaves them out or stores them as floats. Give the"
                 " file or --section that has the weights, and have the compiler keep them quantized."
             )
+        self._note_other_regions()
 
     @property
     def unexplained(self) -> int:
-        return int(np.count_nonzero(self._varying & ~self.weight_bits))
+        return int(np.count_nonzero(self._varying & self._open_bits))
+
+    @property
+    def _open_bits(self) -> Array:
+        taken = self.float_bytes | self._rest.explained()[: len(self.float_bytes)]
+        return np.where(taken, np.uint8(0), ~self.weight_bits)
 
     def _search_bytes(self) -> None:
         self._trials.progress("Finding the weights", 0, None)
@@ -67,10 +79,10 @@ class Search:
             if found := index.find(layer.weight):
                 self._note(layer, found)
         # A small layer's second copy could pass for sums, so each form that a compiler is likely to give it is tried.
-        unexplained = self.unexplained
-        for layer in (layer for layer in self._layers if layer.weight.size <= unexplained):
+        others = int(np.count_nonzero(self._varying & ~self.weight_bits))
+        for layer in (layer for layer in self._layers if layer.weight.size <= others):
             if (floats := index.find_floats(layer)) is not None:
-                self.weight_bits[floats] = 255
+                self.float_bytes[floats] = True
                 rule = self._file.rules.setdefault(layer.name, {"protected": True})
                 rule["floats"] = [int(floats.min()), int(floats.max()) + 1]
             if index.has_shifted(layer):
@@ -87,16 +99,22 @@ class Search:
         for trial, cause in _CAUSES.items():
             if spoiled := [layer for layer in self._missing if index.matches_from(layer.weight, trial + 1)]:
                 raise InputError(f"The compiler {cause.format(_names(spoiled))}")
-        self._note_absent(self.unexplained)
+        self._note_absent(int(np.count_nonzero((self._varying & ~self.weight_bits > 0) & ~self.float_bytes)))
 
     def _search_bits(self, layers: list[Layer]) -> None:
         shared = {layer.name for layer in layers if layer.storage.is_shared}
-        search = BitSearch(self._trials, [layer.weight for layer in layers], shared)
+        search = BitSearch(self._trials, [layer.weight for layer in layers], shared, self._open_bits)
         for done, layer in enumerate(layers):
             self._trials.progress("Finding the bits", done, len(layers))
             if found := search.find(layer.weight):
                 self._note(layer, found)
-        self._note_absent(int(np.count_nonzero(search.varying & ~self.weight_bits[: len(search.varying)])))
+        open_bits = self._open_bits
+        self._note_absent(int(np.count_nonzero(search.varying & open_bits[: len(search.varying)])))
+        for layer in layers:
+            if layer.name in self.forms and search.has_unknown_copy(layer.weight, open_bits):
+                raise InputError(
+                    f"The image holds a second copy of {layer.name} in an unknown form. Compile without it."
+                )
 
     def _note(self, layer: Layer, found: Found) -> None:
         weight, format = layer.weight, found.format
@@ -110,6 +128,11 @@ class Search:
             for byte in range(int(masks.max()).bit_length() + 7 >> 3):
                 places = np.minimum((run.addresses >> 3) + byte, len(self.weight_bits) - 1)
                 np.bitwise_or.at(self.weight_bits, places, (masks >> 8 * byte).astype(np.uint8))
+        self._spans[weight.name] = (
+            min(int(run.addresses.min()) for run in found.runs) >> 3,
+            max(int(run.addresses.max()) for run in found.runs) >> 3,
+        )
+        self._note_zero_extension(weight.name, found)
         pieces = len({run.low for run in found.runs})
         traits = [
             str(found.format),
@@ -118,6 +141,28 @@ class Search:
             f"{copies} copies" if copies > 1 else "",
         ]
         self.forms[weight.name] = ", ".join(filter(None, traits))
+
+    def _note_zero_extension(self, name: str, found: Found) -> None:
+        """Unsigned weights in wider words have high bytes that never vary. Like floats, those must read back as they are."""
+        first, last = self._spans[name]
+        step = int(np.gcd.reduce(np.concatenate([run.addresses >> 3 for run in found.runs]) - first))
+        is_signed = found.format.signed and found.format.encoding != "offset_binary"
+        if not is_signed and step in (2, 4) and not self._varying[first + 1 : last : step].any():
+            span = [max(first - step + 1, 0), last + step]
+            self._file.rules[name].setdefault("floats", span)
+
+    def _note_other_regions(self) -> None:
+        """What lies in another memory or section than the faulty one is protected."""
+        length = self._trials.keys.length
+        for name, rule in self._file.rules.items():
+            if rule.get("floats", [0])[0] >= length:
+                del rule["floats"]
+            first, last = self._spans.get(name, (0, 0))
+            if first < length <= last:
+                raise InputError(f"Layer {name} lies in two memories or sections. Link all of it into one.")
+            rule |= {"protected": True} if first >= length else {}
+        if all(self._spans[name][0] >= length for name in self.forms):
+            raise InputError("The weights lie in another section of the ELF file. Name that one with --section.")
 
     def _note_absent(self, unexplained: int) -> None:
         """A layer cannot hide in bytes that have less than a bit for each of its weights."""

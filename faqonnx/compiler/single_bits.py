@@ -23,19 +23,20 @@ _NOWHERE = 0xFFFFFFFF
 class BitSearch:
     """Runs the further trials for some layers, and keeps what each bit of the image claims to be."""
 
-    def __init__(self, trials: Trials, weights: Sequence[Weight], shared: set[str]) -> None:
-        """`shared` names the layers whose stored weights another layer may overwrite."""
+    def __init__(self, trials: Trials, weights: Sequence[Weight], shared: set[str], open_bits: Array) -> None:
+        """`shared` names the layers whose weights another may overwrite. No weight was found in `open_bits` so far."""
         self._trials, self._weights, self._shared = trials, weights, shared
         ends = np.cumsum([1, *(weight.size for weight in weights)])  # a bit that never changes spells index 0
         self._starts = {weight.name: int(start) for weight, start in zip(weights, ends, strict=False)}
         self._borrowed_indices: dict[str, Array] = {}
         self._count, self._width = int(ends[-1]), max(trials.format(weight).bits for weight in weights)
         self._name_bits, number_bits = self._count.bit_length() + _SPARE_BITS, (self._width - 1).bit_length()
-        trials.planned += 2 + self._name_bits + number_bits
+        trials.planned = trials.compilations + 2 + self._name_bits + number_bits
         self._naming, self._numbering = self._spell_names(), self._spell_numbers(number_bits)
         self.varying = np.zeros(trials.image_size, np.uint8)  # the bits that changed with these layers
         self._first_claims = np.full(self._count * self._width, _NOWHERE, np.uint32)
-        self._further_claims = self._collect_claims()
+        self._open_claims = np.full(self._count, _NOWHERE, np.uint32)  # an open bit that changes with the weight alone
+        self._further_claims = self._collect_claims(open_bits)
         self._image = trials.image_signatures(FIRST_TRIALS, slice(0, trials.image_size))
 
     def find(self, weight: Weight) -> Found | None:
@@ -49,6 +50,12 @@ class BitSearch:
             if len({run.low for run in runs}) == format.bits:
                 return Found(format, runs).joined()
         return None
+
+    def has_unknown_copy(self, weight: Weight, open_bits: Array) -> bool:
+        """Whether most of the layer's weights each steer a bit of their own that is still open, as no sum's bit is."""
+        claims = self._open_claims[self._indices(weight)]
+        still_open = (claims != _NOWHERE) & (open_bits.take(claims >> 3, mode="clip") >> (claims & 7) & 1 > 0)
+        return bool(still_open.mean() > 0.5)
 
     def _spell_names(self) -> range:
         """Each weight starts from the toss of a coin, so that no layer looks like another to the compiler."""
@@ -102,7 +109,7 @@ class BitSearch:
             self._trials.add(partial(codes_for, letter))
         return range(first, len(self._trials.sizes))
 
-    def _collect_claims(self) -> Array:
+    def _collect_claims(self, open_bits: Array) -> Array:
         """Note the first address that claims each bit of a weight. Return the others, sorted, as slot * 2^32 + address."""
         further = [np.zeros(0, np.uint64)]
         for part in blocks(self._trials.image_size, 1, 1 << 15):
@@ -110,7 +117,10 @@ class BitSearch:
             for bit, (names, numbers) in enumerate(spellings):
                 self.varying[part] |= (names != 0).view(np.uint8) << bit
                 indices = self._index_of(names)
-                valid = np.flatnonzero((indices - 1 < self._count - 1) & (numbers < self._width))
+                named = indices - 1 < self._count - 1
+                unclaimed = np.flatnonzero(named & (open_bits[part] >> bit & 1 > 0))
+                self._open_claims[indices[unclaimed]] = unclaimed + part.start << 3 | bit
+                valid = np.flatnonzero(named & (numbers < self._width))
                 slots = (numbers * self._count + indices)[valid].view(np.int64)
                 addresses = (valid + part.start << 3 | bit).astype(np.uint32)
                 earlier = self._first_claims[slots]

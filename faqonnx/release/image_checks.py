@@ -1,23 +1,94 @@
-"""The checks of a compiled image: it holds the model's weights, and the chip changes nothing else in it."""
+"""The checks of a compiled image: it is the model's, in every byte, and the chip changes none of it."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from faqonnx.base.errors import InputError, listing
+from faqonnx.base.files import PathLike
 from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.chip import Chip
-from faqonnx.chip.compiled import CompiledImage
-from faqonnx.chip.faultmap import FaultMap
+from faqonnx.chip.compiled import CompiledImage, Region
 from faqonnx.chip.mapping.image import BufferImage
+from faqonnx.chip.mapping.image_keys import ImageKeys
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement, take_turns
-from faqonnx.compiler.constants import missing_constants
+from faqonnx.compiler.command import Compiler
+from faqonnx.graph.model import Model
 from faqonnx.graph.weights.network import Network
 from faqonnx.release.checks import Check
+from faqonnx.release.image_contents import check_address, check_learned, check_unlearned, undecided
+
+
+def load_image(
+    image: PathLike | None, model: Model, mapping: Mapping, *, section: str | None, compile: str | None, timeout: float
+) -> CompiledImage | None:
+    """Read the image that is to be judged. With `compile`, also compile the model again, to compare the two."""
+    if image is None:
+        if section or compile:
+            raise InputError(f"{'--section' if section else '--compile'} has no effect without an image. Add --image.")
+        return None
+    if section and mapping.is_learned and mapping.section not in (None, section):
+        raise InputError(f"The mapping {mapping.name} is of the section {mapping.section}. Leave out --section.")
+    compiled = CompiledImage.load(image, section or mapping.section)
+    compiled.require_section(section)
+    if compile is None:
+        return compiled
+    return replace(compiled, rebuilt=Compiler(compile, section or mapping.section, timeout).compile(model))
 
 
 def check_image(image: CompiledImage, network: Network, chip: Chip) -> list[Check]:
-    """The image's first byte lies at the mapping's `base`. All of it lies in the faulty memory, unless `weights_only`."""
-    mapping, placed, capacity = chip.mapping, chip.place(network.weights), chip.faultmap.stuck0.size
+    """Check every byte of an image against the model, and those in the faulty memory against the chip.
+
+    The image's first byte lies at the mapping's `base`. The first check is whether it holds the weights.
+    """
+    mapping, placed = chip.mapping, chip.place(network.weights)
+    _require_image_layout(mapping, placed)
+    keys, base = mapping.image or ImageKeys(), mapping.image_base
+    main = keys.main_region(image)
+    aligned = keys.align(image) if keys.length else main
+    in_image, origin = (mapping.place_in_image(network.weights), 0) if mapping.is_learned else (placed, base)
+    holds, layer_bits = _check_weights(aligned, network, in_image, origin, placed)
+    weight_bits, unprotected_bits = layer_bits
+    checks = [holds, *check_address(image, main, mapping)]
+    if keys.length:
+        checks += check_learned(image, keys, network, weight_bits)
+    else:
+        checks.append(check_unlearned(image, mapping, placed, weight_bits))
+    return [*checks, _check_read_back(image, main, network, chip, unprotected_bits), *_check_mapping(mapping)]
+
+
+def check_without_image(network: Network, chip: Chip) -> list[Check]:
+    """Say what lies in the faulty memory besides the weights, since only the image shows its bits."""
+    mapping = chip.mapping
+    if mapping.is_whole_image:
+        problem = (
+            f"by the mapping {mapping.name} the whole compiled image lies in the faulty memory, and not only its weights."
+            " Give the image (gate --image, fleet --compile), or learn the mapping with --weights-only if the loader"
+            " puts only those there"
+        )
+        return [undecided("rest of the image reads back", "no image was given", problem)]
+    stuck = (chip.faultmap.stuck0 | chip.faultmap.stuck1).ravel()
+    spans = mapping.float_spans(network.weights, chip.protect)
+    at_risk = [name for name, span in spans.items() if span.stop > len(stuck) or stuck[span].any()]
+    problem = (
+        f"the compiler stores {listing(at_risk)} as floats or in wider words, which may meet stuck bits. Give the"
+        " compiled image, or --protect them if they are loaded into fault-free memory"
+    )
+    floats = [undecided("layers stored as floats", f"{len(at_risk):,} may meet a stuck bit", problem)]
+    return (floats if at_risk else []) + _check_mapping(mapping)
+
+
+def image_notes(mapping: Mapping, option: str, *, checked: bool) -> list[str]:
+    """What a result must say if its mapping came from a compiler. `option` is the one by which an image is checked."""
+    if not mapping.weights_only:
+        return []
+    if checked:
+        return ["The mapping is for weights only, so the image's other bytes are taken to lie in fault-free memory."]
+    return [f"The compiled image was not checked ({option}), so it is not known whether it holds these weights."]
+
+
+def _require_image_layout(mapping: Mapping, placed: dict[str, Placement]) -> None:
     if not all(placement.holds_bytes for placement in placed.values()):
         raise InputError(
             f"The memory of the mapping {mapping.name} holds levels or check bits, which no compiled image has. Compare a dump"
@@ -28,74 +99,36 @@ def check_image(image: CompiledImage, network: Network, chip: Chip) -> list[Chec
             f"In the mapping {mapping.name}, weights take turns in the same bytes, so it describes no image."
             " Give a mapping with a place of its own for every weight: `faqonnx mapping learn` finds the compiler's."
         )
-    base, end = mapping.image_base, mapping.image_base + len(image.content)
-    floats = mapping.float_spans(network.weights, chip.protect).values()
-    if (needed := max((span.stop for span in floats), default=0) if mapping.weights_only else end) > capacity:
-        raise InputError(
-            f"The image {image.name} reaches byte {needed:,}, but the fault map covers only {capacity:,}."
-            " Give the map of the whole memory that the image is loaded into."
-        )
-    content, loaded = np.zeros(capacity, np.uint8), np.zeros(capacity, bool)
-    content[base:end], loaded[base:end] = (each[: max(capacity - base, 0)] for each in (image.content, image.present))
-    holds, weight_bits = _check_weights(content, loaded, network, placed)
-    if mapping.weights_only:
-        has_weights = weight_bits > 0  # the whole byte counts, since the hardware may use its other bits
-        for span in floats:
-            has_weights[span] = True
-        loaded &= has_weights
-    name = "weights' bytes read back" if mapping.weights_only else "rest of the image reads back"
-    constants = [_check_constants(image, network, names)] if (names := mapping.keys.get("constants")) else []
-    return [holds, *constants, _check_bytes(name, content, loaded, chip.faultmap, weight_bits)]
 
 
-def check_without_image(network: Network, chip: Chip) -> list[Check]:
-    """Layers that the compiler stores as floats lie in the faulty memory too, and only the image shows their bits."""
-    stuck0, stuck1 = chip.faultmap.stuck0.ravel(), chip.faultmap.stuck1.ravel()
-    spans = chip.mapping.float_spans(network.weights, chip.protect)
-    at_risk = [name for name, span in spans.items() if span.stop > len(stuck0) or (stuck0[span] | stuck1[span]).any()]
-    check = Check(
-        name="layers stored as floats",
-        passed=False,
-        undecided=True,
-        figure=f"{len(at_risk):,} may meet a stuck bit",
-        limit="none may change",
-        problem=f"the compiler stores {listing(at_risk)} as floats, which may meet stuck bits. Give the compiled image,"
-        " or --protect them if they are loaded into fault-free memory",
-    )
-    return [check] if at_risk else []
-
-
-def image_notes(mapping: Mapping, option: str, *, checked: bool) -> list[str]:
-    """What a result must say if its mapping came from a compiler. `option` is the one by which an image is checked."""
-    if checked:
-        derived = mapping.keys.get("derived_bytes", 0)
-        among = f", among them {derived:,} bytes that vary with the weights, such as sums," if derived else ""
-        note = (
-            f"The mapping is for weights only, so the image's other bytes{among} are taken to lie in fault-free memory."
-        )
-        uncompared = "The image's scales and biases were not compared with the model's, only its weights."
-        return [note] * mapping.weights_only + [uncompared] * ("constants" not in mapping.keys)
-    rest = "" if mapping.weights_only else ", or whether a stuck bit hits the rest of it"
-    note = f"The compiled image was not checked ({option}), so it is not known whether it holds these weights{rest}."
-    return [note] if mapping.is_learned else []
+def _check_mapping(mapping: Mapping) -> list[Check]:
+    """Version 2 only counted the bytes that it could not explain. They may be the high bytes of widened weights."""
+    if not (count := mapping.keys.get("derived_bytes", 0)) or not mapping.weights_only:
+        return []
+    problem = f"the mapping {mapping.name} does not say whether {count:,} bytes that vary are weights. Learn it again"
+    return [undecided("mapping has every weight's bits", f"{count:,} bytes unknown", problem)]
 
 
 def _check_weights(
-    content: Array, loaded: Array, network: Network, placed: dict[str, Placement]
+    image: Region, network: Network, in_image: dict[str, Placement], origin: int, placed: dict[str, Placement]
 ) -> tuple[Check, Array]:
-    """Also return the bits of each byte that belong to weights."""
-    weight_bits, first, different = np.zeros(len(content), np.uint8), "", 0
+    """Also return the bits of each byte that belong to any weight, and those that belong to one in `placed`."""
+    size = len(image.content)
+    layer_bits, first, different = np.zeros((2, size), np.uint8), "", 0
     for layer in network.layers:
-        if placement := placed.get(layer.name):
+        if placement := in_image.get(layer.name):
             codes = layer.codes()
             for filters in blocks(*codes.shape):
                 expected = BufferImage.of(placement, codes, filters)
-                np.bitwise_or.at(weight_bits, expected.addresses, expected.masks)
-                missing = ~loaded[expected.addresses] & (expected.masks > 0)
-                wrong = missing | ((content[expected.addresses] ^ expected.values) & expected.masks > 0)
+                wanted = expected.addresses - origin
+                places = wanted.clip(0, size - 1)
+                present = (places == wanted) & image.present[places]
+                for bits in layer_bits[: 1 + (layer.name in placed)]:
+                    np.bitwise_or.at(bits, places, expected.masks * present)
+                wrong = np.where(present, image.content[places] ^ expected.values, 255) & expected.masks > 0
                 different += int(wrong.any(0).sum())
                 if wrong.any() and not first:
-                    first = f"the first in layer {layer.name}, at byte {expected.addresses.flat[wrong.argmax()]:,}"
+                    first = f"the first in layer {layer.name}, at its byte {wanted.flat[wrong.argmax()]:,}"
     problem = f"{different:,} of the model's weights are not in the image where the mapping puts them, {first}"
     return Check(
         name="image holds the weights",
@@ -104,28 +137,31 @@ def _check_weights(
         limit="none may differ",
         value=different,
         problem=problem if different else "",
-    ), weight_bits
+    ), layer_bits
 
 
-def _check_constants(image: CompiledImage, network: Network, names: list[str]) -> Check:
-    missing = missing_constants(image.content.tobytes(), network, names)
-    return Check(
-        name="image holds the scales and biases",
-        passed=not missing,
-        figure=f"{len(missing):,} of {len(names):,} tensors differ",
-        limit="none may differ",
-        value=len(missing),
-        problem=f"the image lacks this model's {listing(missing)}, so it is not compiled from it" if missing else "",
-    )
-
-
-def _check_bytes(name: str, content: Array, loaded: Array, faultmap: FaultMap, weight_bits: Array) -> Check:
+def _check_read_back(image: CompiledImage, main: Region, network: Network, chip: Chip, weight_bits: Array) -> Check:
     """Biases, scales, headers and padding must read back too, and no conversion moves them out of a stuck bit's way.
 
     The weights are checked by their values instead, since a code of sign and magnitude has two forms of zero.
     """
-    stuck0, stuck1 = faultmap.stuck0.ravel(), faultmap.stuck1.ravel()
-    places = np.flatnonzero((content & stuck0 | ~content & stuck1) * loaded & ~weight_bits)
+    mapping, faultmap, size = chip.mapping, chip.faultmap, len(main.content)
+    base, loaded = mapping.image_base, main.present.copy()
+    weight_bits = np.pad(weight_bits[:size], (0, max(size - len(weight_bits), 0)))
+    if mapping.weights_only:
+        has_weights = weight_bits > 0  # the whole byte counts, since the hardware may use its other bits
+        for span in mapping.float_spans(network.weights, chip.protect).values():
+            has_weights[span.start - base : span.stop - base] = True
+        loaded &= has_weights
+    end = size - int(loaded[::-1].argmax()) if loaded.any() else 0
+    if base + end > faultmap.stuck0.size:
+        raise InputError(
+            f"The image {image.name} reaches byte {base + end:,}, but the fault map covers only {faultmap.stuck0.size:,}."
+            " Give the map of the whole memory that the image is loaded into."
+        )
+    stuck0, stuck1 = (each.ravel()[base : base + end] for each in (faultmap.stuck0, faultmap.stuck1))
+    content = main.content[:end]
+    places = base + np.flatnonzero((content & stuck0 | ~content & stuck1) * loaded[:end] & ~weight_bits[:end])
     changed, problem = len(places), ""
     if changed:
         row, column = divmod(int(places[0]), faultmap.shape[1])
@@ -134,7 +170,7 @@ def _check_bytes(name: str, content: Array, loaded: Array, faultmap: FaultMap, w
             f" (row {row}, column {column})"
         )
     return Check(
-        name=name,
+        name="weights' bytes read back" if mapping.weights_only else "rest of the image reads back",
         passed=not changed,
         figure=f"{changed:,} of {int(loaded.sum()):,} bytes change on this chip",
         limit="none may change",

@@ -1,11 +1,14 @@
+"""Images with a mapping that was not learned, and so only says where the weights lie."""
+
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
 from builders import cnn, codes_of
+from compilers import ADDRESS, CODE, SECTION, elf, intel_hex, s_records
 
-from faqonnx import FaultMap, InputError, convert, gate, generate_faultmap
+from faqonnx import FaultMap, InputError, Mapping, convert, gate, generate_faultmap
 
 WEIGHTS = sum(codes.size for codes in codes_of(cnn()).values())
 TRAILER = bytes(16)  # stands for the biases
@@ -22,13 +25,7 @@ def chip(stuck_at=None):
 
 
 def compiled(model):
-    return b"".join(np.ascontiguousarray(codes).tobytes() for codes in codes_of(model).values()) + TRAILER
-
-
-def intel_hex(content):
-    pieces = [(0x100 + at, content[at : at + 16]) for at in range(0, len(content), 16)]
-    records = [bytes([len(piece), at >> 8, at & 255, 0]) + piece for at, piece in pieces]
-    return "".join(f":{record.hex()}{-sum(record) & 255:02x}\r\n" for record in records).encode() + b":00000001FF\r\n"
+    return b"".join(np.ascontiguousarray(codes).tobytes() for codes in codes_of(model).values())
 
 
 @pytest.fixture
@@ -41,12 +38,26 @@ def judge(tmp_path):
     return verdict
 
 
-@pytest.mark.parametrize("form", [bytes, intel_hex])
-def test_the_artifacts_own_image_passes_unless_a_stuck_bit_hits_what_is_no_weight(judge, form):
+@pytest.mark.parametrize("form", [bytes, lambda image: intel_hex(image, 0), lambda image: s_records(image, 0)])
+def test_an_image_of_only_weights_passes_and_other_bytes_are_never_taken_on_trust(judge, form):
+    def with_trailer(image):
+        return form(image + TRAILER)
+
     assert judge(form).passed
+    verdict = judge(with_trailer)
+    assert (verdict.status, "what 16 bytes of the image are" in verdict.problems) == ("undecided", True)
+    problem = f"1 bytes of the image outside the weights, the first being byte {WEIGHTS + 3:,}"
+    assert problem in judge(with_trailer, WEIGHTS + 3).problems
+
+
+def test_a_load_address_must_be_the_one_that_the_mapping_gives(judge):
+    keys = Mapping.load("linear").keys
+    stated = Mapping.from_keys("linear", keys | {"image": {"address": 0x100}})
+    assert judge(lambda image: intel_hex(image, 0x100)).status == "undecided"
+    assert judge(lambda image: intel_hex(image, 0x100), mapping=stated).passed
     assert (
-        f"1 bytes of the image outside the weights, the first being byte {WEIGHTS + 3:,}"
-        in judge(form, WEIGHTS + 3).problems
+        "0x110, but the mapping is for one that loads at 0x100"
+        in judge(lambda image: intel_hex(image, 0x110), mapping=stated).problems
     )
 
 
@@ -62,11 +73,24 @@ def test_an_image_of_another_model_or_layout_or_one_that_is_cut_short_fails(judg
     ("edit", "options", "cause"),
     [
         (bytes, {"mapping": "tpu"}, "take turns"),
-        (bytes, {"section": ".rodata"}, "no ELF file"),
         (lambda image: image + bytes(1 << 16), {}, "covers only"),
         (lambda _: b"", {}, "spans 0 bytes"),
         (lambda image: intel_hex(image)[:-13], {}, "cut short"),
-        (lambda image: intel_hex(image).replace(b":100100", b":100101", 1), {}, "Cannot read the Intel HEX"),
+        (lambda image: intel_hex(image).replace(b":100010", b":100011", 1), {}, "Cannot read the Intel HEX"),
+        (lambda image: intel_hex(image[:32]) + intel_hex(image[32:], ADDRESS + 32), {}, "after its end record"),
+        (lambda image: intel_hex(image[:16], 32)[:-13] + intel_hex(image, 0), {}, "overlap|Cannot read"),
+        (lambda image: intel_hex(image, others=CODE), {}, "several memories, at 0x8000000, 0x90000000"),
+        (lambda image: s_records(image)[:-15], {}, "cut short"),
+        (lambda image: s_records(image).replace(b"S31590000010", b"S31590000011"), {}, "Cannot read the S-record"),
+        (lambda image: image.hex(" ").encode(), {}, "is text"),
+        (lambda image: image.hex(" ").encode("utf-16"), {}, "is text"),
+        (lambda image: f"/* \xa9 */ char w[] = {list(image)};".encode("latin-1"), {}, "is text"),
+        (lambda image: elf(image)[:-30], {"section": SECTION}, "Cannot read the ELF"),
+        (
+            lambda image: elf(image).replace(b"\x54\0\0\0\x14\x10", b"\x54\0\0\xf0\x14\x10"),
+            {"section": SECTION},
+            "beyond its end",
+        ),
         (lambda _: b"\x7fELF broken", {}, "Cannot read the ELF"),
     ],
 )

@@ -9,21 +9,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from faqonnx.base.arrays import open_npz
+from faqonnx.base.arrays import StoredArray, open_npz
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike, temporary_file
 from faqonnx.base.selection import select_layers
 from faqonnx.base.settings import read_toml
 from faqonnx.base.weight import Weight, structure_digest
+from faqonnx.chip.faultmap import MAX_BYTES
 from faqonnx.chip.mapping.crossbar import CrossbarPlacement
 from faqonnx.chip.mapping.fields import FieldKeys
+from faqonnx.chip.mapping.image_keys import ImageKeys
 from faqonnx.chip.mapping.layout import Layout
 from faqonnx.chip.mapping.loops import LoopPlacement
 from faqonnx.chip.mapping.placement import Placement
 from faqonnx.chip.mapping.secded import SecdedPlacement
 from faqonnx.chip.mapping.tables import TablePlacement
 
-FORMAT_VERSION = 2  # only adds keys to version 1
+FORMAT_VERSION = 3  # each only adds keys to the one before
 # The keys that are not a Layout's.
 _SELECTORS = {
     "version",
@@ -43,7 +45,7 @@ PRESETS = Path(__file__).with_name("presets")
 
 @dataclass(frozen=True)
 class Mapping:
-    """Where an accelerator puts each weight of a model. `keys` is the content of a mapping file.
+    """Where an accelerator puts each weight of a model. `keys` is a mapping file, but for its `image` table.
 
     Build one with `load` or `from_keys`, which check the keys. In a worker process, `received_files` holds temporary
     copies of the address files.
@@ -54,6 +56,7 @@ class Mapping:
     path: Path | None = field(default=None, compare=False)
     received_files: dict[str, Path] = field(default_factory=dict, compare=False)
     assumed: bool = field(default=False, compare=False)  # nobody chose it
+    image: ImageKeys | None = field(default=None, repr=False)  # no conversion depends on it, so no digest does
 
     @classmethod
     def load(cls, source: "Mapping | PathLike | None") -> "Mapping":
@@ -86,8 +89,8 @@ class Mapping:
         try:
             if isinstance(version := keys.get("version", 1), int) and not 1 <= version <= FORMAT_VERSION:
                 raise InputError(f"it has format version {keys['version']}. Upgrade faqonnx to read it.")
-            check_keys(keys)
-            mapping = cls(name, keys, path)
+            image = check_keys(keys)
+            mapping = cls(name, {key: value for key, value in keys.items() if key != "image"}, path, image=image)
             for rule in [{}, *mapping.rules]:
                 mapping._layout([rule])
         except InputError as error:
@@ -162,6 +165,11 @@ class Mapping:
                     digest.update(chunk.astype("<i8").tobytes())
         return digest.hexdigest()
 
+    def is_recorded_as(self, digest: str, recorded_keys: dict[str, Any]) -> bool:
+        """Whether a model was converted with this mapping, or with the same one before it was learned again."""
+        retired = {key: recorded_keys[key] for key in ("derived_bytes", "constants") if key in recorded_keys}
+        return digest == replace(self, keys=self.keys | retired).digest
+
     def place(
         self, weights: Sequence[Weight], buffer: tuple[int, int], protect: Sequence[str] = ()
     ) -> dict[str, Placement]:
@@ -170,7 +178,7 @@ class Mapping:
         Protected layers lie in another memory, so they take no room and are left out of the result.
         """
         placements: dict[str, Placement] = {}
-        tables = open_npz(self._address_file(self.keys["tables"])) if "tables" in self.keys else {}
+        tables = self._tables()
         ends: dict[object, int] = {}  # where the last layer ended, for each choice of banks and base
         for weight, layout in self._layouts(weights, protect):
             if layout.protected:
@@ -189,6 +197,18 @@ class Mapping:
                 placed = kind.of(weight, layout, buffer, free_from=ends.get(region, layout.base))
                 placements[weight.name], ends[region] = placed, placed.extent.stop
         return placements
+
+    def place_in_image(self, weights: Sequence[Weight]) -> dict[str, Placement]:
+        """Return where a learned image holds each layer, protected or not. Addresses count from its first byte."""
+        tables = self._tables()
+        return {
+            weight.name: TablePlacement.from_fields(replace(layout, base=0), tables, weight, (1, MAX_BYTES))
+            for weight, layout in self._layouts(weights, ())
+            if layout.fields
+        }
+
+    def _tables(self) -> dict[str, StoredArray]:
+        return open_npz(self._address_file(self.keys["tables"])) if "tables" in self.keys else {}
 
     def float_spans(self, weights: Sequence[Weight], protect: Sequence[str]) -> dict[str, slice]:
         """Return the bytes of the buffer among which the compiler stores a layer as floats, by the layer's name."""

@@ -1,0 +1,169 @@
+"""Accounting for the bytes of an image that are no weights, so that the gate can compare each of them."""
+
+from dataclasses import replace
+from itertools import product
+from typing import Literal
+
+import numpy as np
+
+from faqonnx.base.weight import Array
+from faqonnx.chip.mapping.image_keys import Checksum, ImageKeys, StoredValues, fixed_digest, pack_ranges
+from faqonnx.compiler.command import CompilerError
+from faqonnx.compiler.constants import Variation, variations
+from faqonnx.compiler.trials import PLAIN_TRIALS, REAL, Trials
+from faqonnx.compiler.values import FILTER_FORMS, FLOAT_FORMS, ModelValues, types_of_constant, unvaried_digest
+from faqonnx.compiler.whole_values import ValueIndex
+from faqonnx.graph.weights.network import Network
+
+_CONSTANT_TRIALS = 5  # a zero point then has 40 bits to be known by
+_RECORD_LENGTHS = (1101, 5003)  # of trial metadata; they differ in their alignment too
+_WORD_REACH = 3  # the high bytes of a word may never have varied, although they can
+_MOST_REACH = 4096
+_BYTE_ORDERS: tuple[Literal["little", "big"], ...] = ("little", "big")
+_MOST_CHECKSUMS = 8  # unknown words, beyond which none is tried as a checksum
+
+
+class Accounting:
+    """Sorts the bytes that are no weights into incidental ones, known values, derived ones and fixed ones."""
+
+    def __init__(self, network: Network, trials: Trials) -> None:
+        """Compile the real model with records like a conversion's. What differs then is no part of its function."""
+        self._network, self._trials, self._keys = network, trials, trials.keys
+        real, self._real = self._keys.main_region(trials.real).content, self._keys.align(trials.real)
+        images = [trials.compile_with_record(length) for length in _RECORD_LENGTHS]
+        mains = [self._keys.main_region(image).content for image in images]
+        if any(len(main) != len(real) for main in mains):
+            self._keys = replace(self._keys, tail=min(_common_tail(real, main) for main in mains))
+        self._differing = np.any([self._keys.align(image).content != self._real.content for image in images], 0)
+        # A table that comes out in a random order differs in many bytes, but not in the same ones each time.
+        reach = int(np.clip(self._differing.sum(), _WORD_REACH, _MOST_REACH))
+        self._incidental = _widened(self._differing, reach) | ~self._real.present
+        self._values: dict[StoredValues, Array] = {}  # each with its bytes
+        self._varied: tuple[str, ...] = ()
+
+    def explained(self) -> Array:
+        """Return whether each byte that all images have is incidental, or part of a known value."""
+        return np.asarray(self._incidental | self._value_bytes())[: self._trials.image_size]
+
+    def find_layer_values(self, open_bytes: Array) -> None:
+        """Look among these bytes for what is computed from the weights: sums, and layers that are stored as floats."""
+        trials, count = self._trials, np.count_nonzero(open_bytes)
+        numbers = [REAL, *PLAIN_TRIALS]
+        index = ValueIndex(trials, numbers, open_bytes)
+        for layer in self._network.layers:
+            weight = layer.weight
+            forms = (FILTER_FORMS if weight.filters <= count else {}) | (FLOAT_FORMS if weight.size <= count else {})
+            for form, (compute, dtypes) in forms.items():
+                codes = (trials.codes[trial][layer.name].reshape(weight.filters, -1) for trial in numbers)
+                values = [compute(layer, each) for each in codes]
+                found = index.find(layer.name, form, values, dtypes)
+                self._values |= {stored: stored.places(values[0].size) for stored in found}
+
+    def finish(self, weight_bits: Array) -> tuple[ImageKeys, int]:
+        """Find the constants. Return the keys of the mapping's [image] table, and how many bytes are derived."""
+        size = len(self._real.content)
+        weight_bits = np.pad(weight_bits, (0, size - len(weight_bits)))
+        varying = self._varying_bits(list(PLAIN_TRIALS))
+        for number, variation in enumerate(variations(self._network)):
+            if self._vary(variation, weight_bits, varying, must_explain=number == 0):
+                break
+        # A value whose place depends on the metadata cannot be read there.
+        moving = {stored: places for stored, places in self._values.items() if self._differing[places].any()}
+        self._values = {stored: places for stored, places in self._values.items() if stored not in moving}
+        unknown, known = self._unknown(varying, weight_bits), self._value_bytes() | (weight_bits == 255)
+        for places in moving.values():
+            unknown[places] = True
+        checksums = self._checksums(unknown, weight_bits)
+        for checksum in checksums:
+            unknown[checksum.place], known[checksum.place] = False, True
+        derived = _widened(unknown, _WORD_REACH) & ~known
+        incidental = self._incidental & ~known & ~derived
+        fixed_bits = np.where(known | derived | incidental, np.uint8(0), ~weight_bits)
+        main, *others = (
+            replace(region, sha256=fixed_digest(self._real.content[part], fixed_bits[part]))
+            for region, part in self._keys.regions
+        )
+        keys = replace(
+            self._keys,
+            sha256=main.sha256,
+            others=tuple(others),
+            model_sha256=unvaried_digest(self._network.model, self._varied),
+            constants=self._varied,
+            values=tuple(self._values),
+            checksums=checksums,
+            derived=pack_ranges(derived),
+            incidental=pack_ranges(incidental),
+        )
+        return keys, int(np.count_nonzero(unknown))
+
+    def _vary(self, variation: Variation, weight_bits: Array, varying: Array, *, must_explain: bool) -> bool:
+        """Compile with these constants varied, and add to `varying`. Return False if nothing could be learned so."""
+        trials, numbers, drawn = self._trials, [], []
+        values = dict(self._values)
+        for trial in range(_CONSTANT_TRIALS if variation.constants else 0):
+            drawn.append(variation.draw(trial))
+            try:
+                number, network = trials.add_constants(drawn[-1])
+            except CompilerError:
+                return False
+            numbers.append(number)
+            image, model = trials.read(number, slice(0, trials.sizes[number])), ModelValues(network)
+            if len(image) != len(weight_bits) or ((image ^ self._real.content) & weight_bits).any():
+                return False
+            # Forms that are equal for the real constants, as with a zero point of 0, are told apart here.
+            values = {each: at for each, at in values.items() if np.array_equal(image[at], model.bytes_of(each))}  # type: ignore[arg-type]
+        changed = self._varying_bits(numbers)
+        index = ValueIndex(trials, [REAL, *numbers], (changed & ~weight_bits)[: trials.image_size])
+        for name, real in variation.constants.items():
+            found = index.find(name, "constant", [real, *(each[name] for each in drawn)], types_of_constant(real))
+            values |= {stored: stored.places(real.size) for stored in found}
+        before, already = self._values, _widened(self._unknown(varying, weight_bits), _WORD_REACH)
+        self._values = values
+        if must_explain and (self._unknown(changed, weight_bits) & ~already).any():
+            self._values = before  # the bytes that come from constants which no conversion changes can stay fixed
+            return False
+        varying |= changed
+        self._varied = tuple(variation.constants)
+        return True
+
+    def _checksums(self, unknown: Array, weight_bits: Array) -> tuple[Checksum, ...]:
+        """Return the unknown words that are a CRC-32 of what precedes or follows them, with or without a header."""
+        words = np.flatnonzero(unknown[:-3] & unknown[1:-2] & unknown[2:-1] & unknown[3:]).tolist()
+        weights, real = np.flatnonzero(weight_bits), self._real.content
+        first, end = int(weights[0]), int(weights[-1]) + 1
+        candidates = (
+            Checksum(at, *rest)
+            for at in (words if len(words) <= _MOST_CHECKSUMS else [])
+            for rest in product(sorted({0, first, at + 4}), sorted({at, end, self._keys.length}), _BYTE_ORDERS)
+        )
+        return tuple(each for each in candidates if each.holds(real))
+
+    def _varying_bits(self, numbers: list[int]) -> Array:
+        """Return the bits in which any of these trials differs from the real image, or which it lacks."""
+        real = self._real.content
+        varying = np.zeros_like(real)
+        for number in numbers:
+            length = min(self._trials.sizes[number], len(real))
+            varying[:length] |= self._trials.read(number, slice(0, length)) ^ real[:length]
+            varying[length:] = 255
+        return varying
+
+    def _unknown(self, varying: Array, weight_bits: Array) -> Array:
+        return np.asarray((varying & ~weight_bits > 0) & ~self._incidental & ~self._value_bytes())
+
+    def _value_bytes(self) -> Array:
+        taken = np.zeros(len(self._real.content), bool)
+        for places in self._values.values():
+            taken[places] = True
+        return taken
+
+
+def _common_tail(one: Array, other: Array) -> int:
+    length = min(len(one), len(other))
+    return int(np.argmax(np.append(one[::-1][:length] != other[::-1][:length], True)))
+
+
+def _widened(mask: Array, reach: int) -> Array:
+    """Return the mask with all bytes set that lie within `reach` of one that is."""
+    counts = np.cumsum(np.pad(mask, (reach + 1, reach)), dtype=np.int32)
+    return np.asarray(counts[2 * reach + 1 :] > counts[: len(mask)])

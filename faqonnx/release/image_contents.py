@@ -1,0 +1,178 @@
+"""Whether an image is the model's own in all but the weights: its address, its length, and each other byte."""
+
+import numpy as np
+
+from faqonnx.base.errors import listing
+from faqonnx.base.weight import Array
+from faqonnx.chip.compiled import CompiledImage, Region
+from faqonnx.chip.mapping.image_keys import ImageKeys, fixed_digest, unpack_ranges
+from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.mapping.placement import Placement
+from faqonnx.compiler.values import ModelValues, unvaried_digest
+from faqonnx.graph.weights.network import Network
+from faqonnx.release.checks import Check
+
+_REST = "rest of the image is the model's"
+_COMPILE = "add --compile, to compare the image with a new one"
+_LEAST_TAIL = 4  # bytes; fewer could match by chance
+_ROOM_FOR_ENTRY = 128  # the bytes that a file format may spend on an entry of metadata, besides its text
+
+
+def undecided(name: str, figure: str, problem: str) -> Check:
+    return Check(name=name, passed=False, undecided=True, figure=figure, limit="must be shown", problem=problem)
+
+
+def _compared(name: str, figure: str, limit: str, problem: str) -> Check:
+    return Check(name=name, passed=not problem, figure=figure, limit=limit, problem=problem)
+
+
+def check_address(image: CompiledImage, main: Region, mapping: Mapping) -> list[Check]:
+    """A raw file names no address, so it is loaded at the mapping's `base` on the user's word."""
+    name, found = "image's load address", main.address
+    if found is None:
+        return []
+    wanted = mapping.image.address if mapping.image else None
+    if wanted is None and found != mapping.image_base:
+        problem = (
+            f"the image loads at {found:#x}, and the mapping {mapping.name} does not say which address its base stands"
+            " for. Learn it again from such a file, or give it `address` under [image]"
+        )
+        return [undecided(name, f"{found:#x}", problem)]
+    wanted = found if wanted is None else wanted
+    problem = f"the image loads at {found:#x}, but the mapping is for one that loads at {wanted:#x}"
+    return [_compared(name, f"{found:#x}", f"{wanted:#x}", "" if found == wanted else problem)]
+
+
+def check_learned(image: CompiledImage, keys: ImageKeys, network: Network, weight_bits: Array) -> list[Check]:
+    """Compare the image with what learning recorded of the compiler's."""
+    aligned = keys.align(image)
+    values, value_bytes = _check_values(aligned, keys, network)
+    length = _check_length(image, keys, network)
+    if not length.passed and not length.undecided:  # nothing else is then sure to be in its place
+        return [length, values]
+    incidental = unpack_ranges(keys.incidental, len(weight_bits))
+    rest_bits = np.where(value_bytes | incidental, np.uint8(0), ~weight_bits)
+    if image.rebuilt:
+        return [length, values, _check_rebuilt(aligned, keys.align(image.rebuilt), rest_bits)]
+    return [length, values, _check_fixed(aligned, keys, network, rest_bits, incidental)]
+
+
+def check_unlearned(image: CompiledImage, mapping: Mapping, placed: dict[str, Placement], weight_bits: Array) -> Check:
+    """A mapping that only places the weights proves an image that has nothing else, or that was compiled again."""
+    keys = mapping.image or ImageKeys()
+    main, known = keys.main_region(image), weight_bits > 0
+    if image.rebuilt:
+        return _check_rebuilt(_all_regions(image), _all_regions(image.rebuilt), np.array(255, np.uint8))
+    for extent in (placement.extent for placement in placed.values()):
+        if extent and not extent.banks:  # a layer's padding, which adds nothing to its sums if it is zero
+            part = slice(max(extent.start - mapping.image_base, 0), max(extent.stop - mapping.image_base, 0))
+            known[part] |= main.content[part] == 0
+    count = int(_all_regions(image).present.sum() - (main.present & known).sum())
+    if mapping.is_learned:
+        problem = f"the mapping {mapping.name} records neither the image's length nor its other bytes. Learn it again"
+    elif count:
+        problem = (
+            f"the mapping {mapping.name} does not say what {count:,} bytes of the image are, such as scales and biases."
+            f" Use `faqonnx mapping learn`, or {_COMPILE}"
+        )
+    else:
+        return _compared(_REST, "it has only weights", "none may differ", "")
+    return undecided(_REST, f"{count:,} bytes unknown", problem)
+
+
+def _check_length(image: CompiledImage, keys: ImageKeys, network: Network) -> Check:
+    """An image that holds the model's metadata is longer by about the record of the conversion."""
+    name, content = "image's length", keys.main_region(image).content
+    texts = [entry.value.encode() for entry in network.model.proto.metadata_props]
+    shortest = longest = keys.length
+    if keys.tail is not None and image.rebuilt:
+        shortest = longest = len(keys.main_region(image.rebuilt).content)
+    elif keys.tail is not None:
+        longest += sum(2 * len(text) + _ROOM_FOR_ENTRY for text in texts)
+    figure, limit = f"{len(content):,} bytes", f"{shortest:,}" + f" to {longest:,}" * (longest > shortest)
+    if not shortest <= len(content) <= longest:
+        return _compared(name, figure, limit, f"the image has {figure}, but the compiler's has {limit}")
+    if longest > shortest:
+        file = content.tobytes()
+        is_anchored = (keys.tail or 0) >= _LEAST_TAIL or file.endswith(texts[-1])
+        if not is_anchored or not all(text in file for text in texts):
+            problem = (
+                f"the image of {figure} does not hold the model's metadata whole, by which it would be longer than the"
+                f" {shortest:,} that were learned. It may be cut or padded: compile it again, or {_COMPILE}"
+            )
+            return undecided(name, figure, problem)
+    return _compared(name, figure, limit, "")
+
+
+def _check_values(image: Region, keys: ImageKeys, network: Network) -> tuple[Check, Array]:
+    """Also return whether each byte is part of a value."""
+    model, value_bytes, wrong = ModelValues(network), np.zeros(len(image.content), bool), []
+    for stored in keys.values:
+        # A model that lacks the tensor is not the one that was learned, which the check of the rest reports.
+        if (expected := model.bytes_of(stored)) is not None:
+            places = stored.places(len(expected)).clip(0, len(value_bytes) - 1)
+            value_bytes[places] = True
+            if not (image.present[places].all() and np.array_equal(image.content[places], expected)):
+                what = stored.of if stored.form == "constant" else f"{stored.of} ({stored.form.replace('_', ' ')})"
+                wrong.append(what)
+    for checksum in keys.checksums:
+        value_bytes[checksum.place] = True
+        wrong += [] if checksum.holds(image.content) else ["checksum"]
+    problem = f"the image lacks this model's {listing(wrong)} where the compiler puts them" if wrong else ""
+    figure = f"{len(wrong):,} of {len(keys.values) + len(keys.checksums):,} differ"
+    return _compared("image holds the scales and biases", figure, "none may differ", problem), value_bytes
+
+
+def _check_fixed(image: Region, keys: ImageKeys, network: Network, rest_bits: Array, incidental: Array) -> Check:
+    """The bytes that never varied must be as they were. Those that vary in an unknown way cannot be compared."""
+    if unvaried_digest(network.model, keys.constants) != keys.model_sha256:
+        problem = (
+            "the model has other nodes or constants than the one that the mapping was learned from, so the rest of its"
+            f" image is not known. Learn it again from this model's original, or {_COMPILE}"
+        )
+        return undecided(_REST, "not known for this model", problem)
+    derived = unpack_ranges(keys.derived, len(rest_bits))
+    fixed_bits, compared = np.where(derived, np.uint8(0), rest_bits), 0
+    for region, part in keys.regions:
+        # A file may leave out another memory, if nothing in that depends on the model's weights or constants.
+        if (
+            region is not keys
+            and not image.present[part].any()
+            and (incidental[part] | (fixed_bits[part] == 255)).all()
+        ):
+            continue
+        is_whole = (image.present[part] | incidental[part]).all()
+        if not is_whole or fixed_digest(image.content[part], fixed_bits[part]) != region.sha256:
+            where = "" if region.address is None else f" at {region.address:#x}"
+            problem = (
+                f"the image{where} {'differs in' if is_whole else 'lacks'} bytes that never varied in learning, such as"
+                " headers and code. If the compiler or the firmware has changed, learn the mapping again"
+            )
+            return _compared(_REST, "fixed bytes differ", "none may differ", problem)
+        compared += int(np.count_nonzero(fixed_bits[part]))
+    if count := int(derived.sum()):
+        problem = (
+            f"{count:,} bytes of the image follow from the model in no known form, so they may be stale: {_COMPILE}"
+        )
+        return undecided(_REST, f"{count:,} derived bytes unknown", problem)
+    free = int(np.count_nonzero(incidental & image.present))
+    figure = f"{compared:,} fixed bytes are equal" + f"; {free:,} vary with the build or the metadata" * (free > 0)
+    return _compared(_REST, figure, "none may differ", "")
+
+
+def _check_rebuilt(image: Region, rebuilt: Region, rest_bits: Array) -> Check:
+    if len(image.content) != len(rebuilt.content):
+        problem = f"the image has {len(image.content):,} bytes, but the compiler's has {len(rebuilt.content):,}"
+        return _compared(_REST, "lengths differ", "none may differ", problem)
+    differing = np.flatnonzero(
+        np.where(image.present, image.content ^ rebuilt.content, 255) * rebuilt.present & rest_bits
+    )
+    problem = ""
+    if len(differing):
+        problem = f"the image differs from a new one of this model, first in its byte {differing[0]:,}"
+    return _compared(_REST, f"{len(differing):,} bytes differ from a new image", "none may differ", problem)
+
+
+def _all_regions(image: CompiledImage) -> Region:
+    contents, present = zip(*((region.content, region.present) for region in image.regions), strict=True)
+    return Region(None, np.concatenate(contents), np.concatenate(present))
