@@ -109,7 +109,8 @@ class Signature:
             raise InputError(f"The data has no array for the input {missing[0]}. Name it as the model does.")
         for input in missing:
             declared = input.shape or ()
-            entry = _FROM_SIZE[input.name](*(declared[1:] if len(declared) == 3 and all(declared[1:]) else size))
+            height, width = declared[1:] if len(declared) == 3 else size  # a mask may have a size of its own
+            entry = _FROM_SIZE[input.name](height or size[0], width or size[1])
             rows = np.repeat(np.asarray(entry, input.dtype)[None], len(pictures) if pictures.ndim == 4 else 1, 0)
             filled[input.name] = rows[0] if len(declared) == rows.ndim - 1 else rows
         return filled

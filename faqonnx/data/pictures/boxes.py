@@ -108,8 +108,13 @@ def yolo_names(labels: Path) -> tuple[dict[int, str], Path | None]:
                 continue
             remedy = "Give a UTF-8 file with a class on each line, or YAML whose `names` lists the classes."
             with blame(f"Cannot read the class names in {file}", remedy, Exception):
-                names = yaml.safe_load(file.read_bytes())["names"] if file.suffix == ".yaml" else class_names(file)
-                return numbered_names(names), file
+                names = (
+                    (yaml.safe_load(file.read_bytes()) or {}).get("names")
+                    if file.suffix == ".yaml"
+                    else class_names(file)
+                )
+                if names:
+                    return numbered_names(names), file
     return {}, None
 
 

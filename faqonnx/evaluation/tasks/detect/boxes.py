@@ -104,7 +104,7 @@ def _pairs(ours: Boxes, theirs: Boxes, match_iou: float) -> Iterator[tuple[int, 
     overlap = _overlaps_within_classes(ours, theirs)
     for place in np.flatnonzero((overlap >= match_iou).any(1)):
         if overlap[place, partner := overlap[place].argmax()] >= match_iou:
-            yield place, partner
+            yield int(place), int(partner)
             overlap[:, partner] = 0
 
 

@@ -19,6 +19,7 @@ from faqonnx.evaluation.tasks.detect.layout import Layout, Mismatch, lay_out
 _SLACK = 0.05  # by which a quantized probability may lie outside 0 to 1
 _MANY = 20  # boxes; fewer may well be all of objects, or fit both corners and centres
 _NOTHING, _SOMETHING = 0.2, 0.25  # the scores below which most of a dense head's boxes lie, and above which one counts
+_LARGEST_OFFSET = 16  # from an anchor or a cell; boxes in pixels reach further, and may begin outside the picture
 _MOST_QUERIES = 1000  # a head with more boxes than this has not removed its duplicates
 
 Source = Literal["stated", "proved", "guessed"]
@@ -127,7 +128,7 @@ def _checked(layout: Layout, outputs: list[Array]) -> Layout:
     head, is_table = layout.head, "table" in layout.head.arrangement
     own = layout.by_picture(outputs, 1)[0] if is_table else outputs
     scores, boxes = (np.nan_to_num(each.of(own), posinf=0, neginf=0) for each in (layout.scores, layout.boxes))
-    live = np.ones(len(boxes), bool) if is_table else scores[:, 0] > 0  # the rest is padding
+    live = np.ones(len(boxes), bool) if is_table else (scores[:, 0] > 0) | (scores[:, 0] < -1)  # padding is 0 or -1
     scores, boxes = scores[live], boxes[live & boxes.any(1)]
     are_probabilities = scores.min(initial=0) >= -_SLACK and scores.max(initial=0) <= 1 + _SLACK
     if head.scoring in ("probabilities", "objectness") and not are_probabilities:
@@ -148,13 +149,14 @@ def _checked(layout: Layout, outputs: list[Array]) -> Layout:
 def _problem_with(boxes: Array, head: Head) -> str:
     reach, rising = np.quantile(np.abs(boxes).max(1), 0.9), (boxes[:, 2:] >= boxes[:, :2]).all(1).mean()
     if head.form == "grid":
-        return "" if boxes.min() < 0 and reach < 8 and not head.shares else "are not offsets from a grid"
-    if (boxes.max(1) <= 0).mean() > 0.5 or (len(boxes) >= _MANY and (boxes < -_SLACK).mean() > 0.35):
+        return "" if boxes.min() < 0 and reach < _LARGEST_OFFSET and not head.shares else "are not offsets from a grid"
+    are_signed = len(boxes) >= _MANY and reach < _LARGEST_OFFSET and (boxes < -_SLACK).mean() > 0.35
+    if are_signed or (boxes.max(1) <= 0).mean() > 0.5:
         return "are negative as often as not, as offsets from anchors are"
     if (reach <= 2) != head.shares:
         return "are too large for shares of the picture" if head.shares else "are too small for pixels"
     if head.form == "corners":
-        return "" if rising > 0.9 else "would end before they start"
+        return "" if rising > 0.75 else "would end before they start"
     if (boxes[:, 2:] >= 0).all(1).mean() < 0.99:
         return "would have negative sizes"
     return "all end after they start, as corners do" if len(boxes) >= _MANY and rising > 0.9 else ""

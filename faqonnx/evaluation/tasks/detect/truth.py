@@ -92,7 +92,9 @@ def in_models_classes(
     if stated:
         number = numberings[stated]
     elif not unknown:
-        number = np.vectorize(lambda each: places[categories.names[each]], otypes=[np.int64])
+        # Two classes may share a name. Then the one with the label's own number is meant.
+        own = {each for each in used if categories.of_model.get(each) == categories.names[each]}
+        number = np.vectorize(lambda each: each if each in own else places[categories.names[each]], otypes=[np.int64])
     else:
         guess = max(numberings, key=lambda name: (numberings[name](pairs[:, 0]) == pairs[:, 1]).sum())
         number, both_have_names = numberings[guess], categories.names and places

@@ -134,6 +134,11 @@ def test_a_layout_is_learned_from_the_first_picture_that_has_boxes():
     assert result.scores.task.examples(result.scores.measurements)[0].original.classes.tolist() == CLASSES.tolist()
 
 
+def test_boxes_may_begin_outside_the_picture():
+    outputs = repeated([np.tile([-48, -48, 80, 80, 0.9, 1], (30, 1))])
+    assert "head is yolov10," in scores_of(outputs, outputs).task.notes[0]
+
+
 def test_lost_added_and_renamed_boxes_are_counted_and_drawn():
     theirs = repeated(HEADS["end to end"])
     ours = theirs[0].copy()
