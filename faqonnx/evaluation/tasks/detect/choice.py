@@ -135,6 +135,10 @@ def _checked(layout: Layout, outputs: list[Array]) -> Layout:
         raise Mismatch("its scores would not lie from 0 to 1")
     if head.scoring in ("sigmoid", "softmax") and are_probabilities and scores.any():
         raise Mismatch("its logits would all lie from 0 to 1, as probabilities do")
+    if head.arrangement == "table" and head.scoring == "probabilities" and len(scores) >= _MANY:
+        usual = np.median(scores, axis=0)
+        if usual[0] < _SLACK and usual.max() > _SOMETHING:
+            raise Mismatch("a column that is high for most boxes would be a class, and may be an angle or a keypoint")
     for columns in filter(None, (layout.classes, layout.picture)):
         if not are_whole_numbers(np.nan_to_num(columns.of(own)[live], posinf=0, neginf=0).round(3)):
             raise Mismatch("its classes would not be whole numbers")

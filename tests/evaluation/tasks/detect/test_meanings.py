@@ -25,7 +25,7 @@ CENTRES = np.float32(
 TO_CORNERS = np.float32([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
 
 
-def detector(kind="yolov8", *, metadata=None, found=(1, 1, 1), mask=1, int8=False):
+def detector(kind="yolov8", *, metadata=None, found=(1, 1, 1), mask=1, int8=False, nested=False):
     """A model that finds the squares of each colour that `found` keeps. `mask` is the sign of its prototypes."""
     graph = Graph()
     x = graph.input(*[1] * (kind != "no batch axis"), 3, SIDE, SIDE, dtype=np.int8 if int8 else np.float32)
@@ -52,6 +52,7 @@ def detector(kind="yolov8", *, metadata=None, found=(1, 1, 1), mask=1, int8=Fals
         parts = [CENTRES.T[None], graph.Abs(scores) if kind == "unproved" else scores]
         if kind == "angle":
             parts.append(per_cell(layer([[0, 0, 0]], 0.5)))
+            parts = [graph.Concat(*parts[:2], axis=1), parts[2]] if nested else parts
         if kind == "masks":
             parts.append(per_cell(layer([[10, 10, 10]] * 2, -0.5)))
         outputs["output0"] = graph.Concat(*parts, axis=1)
@@ -143,8 +144,9 @@ def test_a_head_that_contradicts_the_outputs_is_an_error(head, squares):
 
 @pytest.mark.parametrize("head", [None, "yolov8"])
 @pytest.mark.parametrize("metadata", [None, ULTRALYTICS | {"task": "obb"}])
-def test_an_angle_is_not_taken_for_a_score(head, metadata, squares):
-    good, blind = (detector("angle", metadata=metadata, found=found) for found in ((1, 1, 1), (0, 0, 0)))
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_angle_is_not_taken_for_a_score(head, metadata, nested, squares):
+    good, blind = (detector("angle", metadata=metadata, nested=nested, found=found) for found in ((1, 1, 1), (0, 0, 0)))
     with pytest.raises(InputError, match="--metric"):
         gate(blind, good, squares[0], head=head)
 
