@@ -132,7 +132,7 @@ def check_hardware(record: Provenance, chip: Chip, protected: list[str]) -> list
         ),
         _same(
             "recorded mapping",
-            record.mapping_sha256 == mapping.digest,
+            mapping.is_recorded_as(record.mapping_sha256, record.mapping_keys),
             recorded=f"{record.mapping} ({record.mapping_sha256[:8]})",
             found=f"{mapping.name} ({mapping.digest[:8]})",
             problem="it was converted with another mapping",

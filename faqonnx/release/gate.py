@@ -12,7 +12,6 @@ from faqonnx.base.results import Result
 from faqonnx.base.selection import literal_pattern
 from faqonnx.base.unused import require_unused
 from faqonnx.chip.chip import Chip
-from faqonnx.chip.compiled import CompiledImage
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.unknown import UnknownFaults
@@ -30,7 +29,7 @@ from faqonnx.release.checks import (
     status_of,
 )
 from faqonnx.release.gate_settings import GateSettings
-from faqonnx.release.image_checks import image_notes
+from faqonnx.release.image_checks import image_notes, load_image
 from faqonnx.release.limits import Limits
 
 if TYPE_CHECKING:  # the static check starts faster without onnxruntime
@@ -98,6 +97,8 @@ def gate(
     data: "DataSource | None" = None,
     image: PathLike | None = None,
     section: str | None = None,
+    compile: str | None = None,
+    timeout: float = 600,
     config: PathLike | None = None,
     progress: Progress = silent,
     **options: Any,
@@ -108,6 +109,7 @@ def gate(
     arguments or `config`, never from the artifact. Only within a `protect_budget` may the artifact say what is protected.
 
     `image` is the compiled file that ships, and `section` the part of it that is loaded, if it is an ELF file.
+    With `compile` and `timeout`, as for `learn_mapping`, the image is also compared with a new one.
 
     A check that fails, or that the data leaves undecided, is a result. Input that cannot be judged raises InputError.
     """
@@ -118,13 +120,11 @@ def gate(
         raise InputError("--reference cannot be compared without --data. Add that, or drop the reference.")
     if data is None:
         require_unused(DataOptions.among(options), settings.judging, because="there is no --data")
-    if section and image is None:
-        raise InputError("--section names a part of an image, but there is none. Add --image.")
     chip, network = Chip.load(faultmap, settings.mapping, settings.protect), find_network(Model.load(model))
     record = Provenance.read(network.model)
     if settings.budget and record:
         chip = replace(chip, protect=(*chip.protect, *map(literal_pattern, record.protected)))
-    compiled = None if image is None else CompiledImage.load(image, section or chip.mapping.section)
+    compiled = load_image(image, network.model, chip.mapping, section=section, compile=compile, timeout=timeout)
     static, notes = check_artifact(network, chip, settings, compiled), chip.mapping.notes
     if not record or not record.contents_sha256:
         notes.append("The model records no digest of its contents, so a change to its biases or scales cannot be seen.")

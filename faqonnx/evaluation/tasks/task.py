@@ -91,11 +91,6 @@ class Task(ABC):
     def recognises(cls, example: Example) -> bool:
         """Whether the model leaves no doubt that this is its task."""
 
-    @property
-    def identity(self) -> str:
-        """Results are reused only if this is the same."""
-        return self.name
-
     def read(self, batch: Batch, outputs: Outputs) -> Any:
         """Take from the outputs what the task judges. The reference's is kept from one model to the next."""
         return list(outputs.values())
