@@ -165,9 +165,10 @@ class Binner:
     def _keeping_earlier_release(self, job: Job, outcome: _Outcome) -> _Outcome:
         """An artifact that an earlier release made with the same options may be in use, so it stays if it passes too.
 
-        Today's artifact must have passed first, or the earlier one would be a second chance.
+        Today's artifact must have passed first, or the earlier one would be a second chance. A model with several
+        outputs is never kept, since earlier releases could reorder a cache's channels, which no limit would show.
         """
-        if not (job.earlier and outcome.shipment and outcome.row.passed):
+        if not (job.earlier and outcome.shipment and outcome.row.passed) or self.chips.model.proto.graph.output[1:]:
             return outcome
         old, new = _record_of(job.earlier.model), _record_of(outcome.shipment.model)
         if old.version == new.version or _recorded_options(old) != _recorded_options(new):

@@ -81,7 +81,7 @@ class Fleet(Result):
     @property
     def yields(self) -> dict[str, float | None]:
         """The shares of all chips that were shown to pass. A share is None if that was not judged for every chip."""
-        passes = {
+        passes: dict[str, list[bool | None]] = {
             "unconverted": [chip.passes_unconverted for chip in self.chips],
             "nearest": [chip.passes_nearest for chip in self.chips],
             "faqonnx": [chip.passed for chip in self.chips],
@@ -198,20 +198,7 @@ def fleet(
         if missing and lot.is_finished:
             raise InputError(f"There is no {missing[0]}. Check the path. The lot in {folder} is as it was.")
         lot.require_room(list(entries.values()), judged=data is not None, force=force)
-        results = [chip.row for chip in tested]
-        earlier = {place: lot.finished(entry) for place, entry in entries.items()}
-        waiting = []
-        for place, entry in entries.items():
-            if results[place].error:
-                lot.store(entry, results[place], None)
-            elif resumes and (row := earlier[place]):
-                results[place] = replace(row, faultmap=results[place].faultmap)
-            else:
-                waiting.append(place)
-        jobs = (Job(place, tested[place].row, tested[place].maps(), lot.earlier(entries[place])) for place in waiting)
-        for done, (place, row, shipment) in enumerate(pool.run(Binner.bin, binner, jobs), 1):
-            results[place] = lot.store(entries[place], row, shipment)
-            progress("Converting chips", done, len(waiting))
+        results, resumed = _bin_into(lot, tested, entries, binner, pool, progress, resumes=resumes)
         outcome = Fleet(
             model=chips.model.name,
             data_name=dataset.name if dataset else "",
@@ -222,11 +209,7 @@ def fleet(
             min_yield=min_yield,
             digests=digests,
             folder=lot.folder,
-            resumed=sum(
-                replace(row, faultmap=results[place].faultmap) == results[place]
-                for place, row in earlier.items()
-                if row
-            ),
+            resumed=resumed,
             strays=[],
             notes=_notes(binner, tested) + [note for each in (*given, chips.fault_free) if each for note in each.notes],
             fault_free=chips.fault_free,
@@ -234,6 +217,34 @@ def fleet(
         )
         lot.finish(list(entries.values()), outcome.to_json())
         return replace(outcome, strays=lot.strays(list(entries.values())))
+
+
+def _bin_into(
+    lot: Lot,
+    tested: list[TestedChip],
+    entries: dict[int, Entry],
+    binner: Binner,
+    pool: Workers,
+    progress: Progress,
+    *,
+    resumes: bool,
+) -> tuple[list[ChipResult], int]:
+    """Return each chip's row, and for how many chips that is the row of an earlier run."""
+    results, earlier, waiting = [chip.row for chip in tested], {}, []
+    for place, entry in entries.items():
+        if row := lot.finished(entry):
+            earlier[place] = replace(row, faultmap=results[place].faultmap)  # its map may have moved
+        if results[place].error:
+            lot.store(entry, results[place], None)
+        elif resumes and place in earlier:
+            results[place] = earlier[place]
+        else:
+            waiting.append(place)
+    jobs = (Job(place, tested[place].row, tested[place].maps(), lot.earlier(entries[place])) for place in waiting)
+    for done, (place, row, shipment) in enumerate(pool.run(Binner.bin, binner, jobs), 1):
+        results[place] = lot.store(entries[place], row, shipment)
+        progress("Converting chips", done, len(waiting))
+    return results, sum(row == results[place] for place, row in earlier.items())
 
 
 def _entries(
@@ -246,9 +257,8 @@ def _entries(
     chips, settings = binner.chips, binner.settings
     converting = replace(settings, limits=Limits()), chips.options, binner.method, digests | {"data": None}
     # The original's figures also show whatever else has a say in how the data is read.
-    figures = (
-        [(each.name, each.value, each.doubt) for each in chips.fault_free.figures.values()] if chips.fault_free else []
-    )
+    original = chips.fault_free.figures.values() if chips.fault_free else ()
+    figures = [(each.name, each.value, each.doubt) for each in original]
     recipe, judging = identity(converting), identity(settings, digests, data_files, figures, binner.compiler)
     entries, stems = {}, {file_stem(chip.row.chip).casefold() for chip in tested if not chip.row.error}
     for place, chip in enumerate(tested):
@@ -264,12 +274,10 @@ def _entries(
 
 def _notes(binner: Binner, tested: list[TestedChip]) -> list[str]:
     settings, compiles = binner.settings, binner.compiler is not None
-    notes = (
-        settings.unknown.notes + settings.mapping.notes + image_notes(settings.mapping, "--compile", checked=compiles)
-    )
-    if retested := [
-        chip.row.chip for chip in tested if chip.is_joined and len(chip.sources) > max(len(chip.voltages), 1)
-    ]:
+    notes = settings.unknown.notes + settings.mapping.notes
+    notes += image_notes(settings.mapping, "--compile", checked=compiles)
+    readable = [chip for chip in tested if not chip.row.error]
+    if retested := [chip.row.chip for chip in readable if len(chip.sources) > max(len(chip.voltages), 1)]:
         notes.append(f"Maps of one chip and one voltage were joined, as retests: {listing(retested)}.")
     if compiles and binner.chips.evaluator:
         notes.append("The models without conversion and with nearest were not compiled, so only their weights count.")

@@ -14,6 +14,7 @@ from faqonnx import (
     InputError,
     Mapping,
     fleet,
+    gate,
     generate_faultmap,
     import_faultmap,
     learn_mapping,
@@ -60,6 +61,14 @@ def test_an_imported_map_needs_its_mapping_and_a_test_of_both_values():
     lot = fleet(cnn(), [CHIP, half], DATA, "lot", mapping="tpu", **JUDGED)
     assert [(chip.status, chip.artifact) for chip in lot.chips] == [("passed", "a.onnx"), ("undecided", None)]
     assert (lot.chips[1].passes_unconverted, lot.chips[1].passes_nearest) == (False, False)
+
+
+def test_the_joined_map_that_ships_still_says_that_it_was_imported():
+    Path("a.log").write_text("address,expected,read\n0x10,0xff,0xfe\n0x20,0x00,0x01\n")
+    maps = [replace(import_faultmap("a.log", 256, 256, voltage=each), chip_id="a") for each in ("0.7", "0.8")]
+    assert fleet(cnn(), maps, DATA, "lot", mapping="tpu", **JUDGED).chips[0].voltage == 0.7
+    verdicts = [gate("lot/a.onnx", "lot/a.faultmap", mapping=each).status for each in ("tpu", None)]
+    assert verdicts == ["passed", "undecided"]
 
 
 def test_weights_that_feed_no_judged_output_stop_a_fleet_and_a_sweep():
