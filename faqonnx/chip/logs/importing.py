@@ -110,7 +110,7 @@ def import_faultmaps(log: PathLike, rows: int, columns: int, **options: Any) -> 
     The maps share a `chip_id`, which by default is the log's name, so that `fleet` knows them for one chip.
     """
     options["chip_id"], fields = options.get("chip_id") or Path(log).stem, split_list(options.get("fields", ()))
-    stated_by_user = {name: options.get(name) for name in ("pattern", "read_word")}
+    stated_by_user: dict[str, Any] = {name: options.get(name) for name in ("pattern", "read_word")}
     settings = ImportSettings(
         Path(log), rows, columns, fields, skip=_as_tuple(options.get("skip", ())), **stated_by_user
     )
