@@ -127,6 +127,8 @@ class NumberReader:
             example = max([example, *long], key=lambda cell: (len(cell), cell))
             possible -= {2} if any(cell.strip("01") for cell in cells) else set()
             possible = {radix for radix in possible if all(int(cell, radix) in ranges[role] for cell in cells)}
+            if example and len(possible) < 2:  # a later number that contradicts it is refused with its line
+                break
         if not example:
             return None
         if not possible:
