@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 from faqonnx.base.errors import InputError
-from faqonnx.base.weight import Array
 from faqonnx.conversion.fidelity import Baseline, most_compared
 from faqonnx.data.batches import spread, thinned
 from faqonnx.data.dataset import Batch, Dataset
@@ -26,8 +25,7 @@ class Holdout:
 
     dataset: Dataset
     fitting: list[Batch]
-    held: list[Batch]
-    expected: list[list[Array]]  # the original's outputs for `held`
+    baseline: Baseline  # the batches that are held back, and what the original gives for them
     signature: Signature
     fingerprints: list[str]  # of both sides, since those held back have a say in the result
 
@@ -58,11 +56,14 @@ class Holdout:
         return cls(
             dataset=dataset,
             fitting=fitting,
-            held=held,
-            expected=Baseline.of(original, held).outputs,
+            baseline=Baseline.of(original, held),
             signature=signature,
             fingerprints=prints,
         )
+
+    @property
+    def held(self) -> list[Batch]:
+        return self.baseline.batches
 
     @property
     def digest(self) -> str:
@@ -77,15 +78,10 @@ class Holdout:
             return self
         kept = spread(len(self.held), math.ceil(len(self.held) / step))
         count = math.ceil(sum(batch.samples for batch in self.fitting) / step)
-        fitting, held = thinned(self.fitting, self.signature, count), [self.held[place] for place in kept]
+        fitting, baseline = thinned(self.fitting, self.signature, count), self.baseline.subset(kept)
         return replace(
             self,
             fitting=fitting,
-            held=held,
-            fingerprints=[fingerprint for batch in fitting + held for fingerprint in fingerprints(batch)],
-            expected=[self.expected[place] for place in kept],
+            baseline=baseline,
+            fingerprints=[fingerprint for batch in fitting + baseline.batches for fingerprint in fingerprints(batch)],
         )
-
-    @property
-    def baseline(self) -> Baseline:
-        return Baseline(self.held, self.expected)

@@ -163,21 +163,6 @@ class Original:
 
         return self.holdout.baseline if self.holdout else Baseline.made_up(self.network)
 
-    def would_make(self, model: Model, chip: Chip, method: Method) -> bool:
-        """Whether a model's record shows it to be a conversion of this original, for this chip, by this method."""
-        record = Provenance.read(model)
-        if record is None:
-            return False
-        placed, samples = chip.place(self.network.weights), self.holdout.fingerprints if self.holdout else []
-        return (
-            (record.source_sha256, record.chip) == (self.digest, chip.faultmap.name)
-            and (record.faultmap_sha256, record.mapping_sha256) == (chip.faultmap.digest, chip.mapping.digest)
-            and record.protected == [weight.name for weight in self.network.weights if weight.name not in placed]
-            and (record.method, record.reordered) == (method, self.options.reorder and method != "nearest")
-            and (record.keep, record.unknown_rate) == (self.options.kept, self.options.unknown_rate)
-            and set(record.data_samples.split()) == set(samples)
-        )
-
     @cached_property
     def _made_up(self) -> list[dict[str, Array]]:
         from faqonnx.conversion.statistics.made_up import made_up

@@ -13,6 +13,7 @@ from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.threads import in_threads
+from faqonnx.base.unused import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.chip import Chip
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from faqonnx.data.dataset import DataSource
 
 _QUICK_WEIGHTS = 1 << 20  # `balanced` converts so many in under a second
+_OF_LABELS = ("labels", "classes", "label_numbering", "mask_255", "metric")
 
 
 @public(ConversionOptions, DataOptions, TaskOptions)
@@ -67,15 +69,11 @@ def convert(
         TaskOptions.among(options),
         ConversionOptions.among(options),
     )
-    if reading != DataOptions() and data is None:
-        raise InputError("--preprocess and the like describe data, but there is none. Give --data, or leave them out.")
-    if reading != reading.without_labels() or judging.metric or judging.mask_255:
-        raise InputError(
-            "A conversion reads no labels and takes no metric, so --labels, --classes, --mask-255 and --metric would have"
-            " no effect. Give them to `faqonnx gate`."
-        )
-    if judging != TaskOptions() and data is None and not fidelity:
-        raise InputError("--task and the like say how outputs are compared. Leave out them or --no-fidelity.")
+    if data is None:
+        require_unused(reading, because="there is no --data")
+    require_unused(reading, judging, only=_OF_LABELS, because="a conversion compares with the original alone")
+    if data is None and not fidelity:
+        require_unused(judging, because="--no-fidelity compares no outputs")
     method = choose_method(method, has_data=data is not None, option="--data")
     settings.require_effect(method)
     chip, original = Chip.load(faultmap, mapping, protect), Original(Model.load(model), settings, judging)
@@ -86,6 +84,11 @@ def convert(
 
         original.holdout = Holdout.draw(Dataset.open(data, reading), original.network.model)
         inputs += original.holdout.dataset.files
+    if judging != TaskOptions():
+        if original.baseline is None:
+            require_unused(judging, because="the model does not run on made-up inputs, and there is no --data")
+        else:
+            original.baseline.task(original.network.model, judging)  # refuses options that do not fit the model
     if output is not None:
         original.network.model.check_output(output, force=force, inputs=inputs)
     path = None if output is None else Path(output)

@@ -94,12 +94,15 @@ def retrain(
         Dataset.open(data, DataOptions.among(options)),
     )
     original, place = Original(loaded, ConversionOptions.among(options), TaskOptions()), pick_device(device)
+    if start == "original":  # training itself keeps what `keep` names
+        replace(original.options, keep=()).require_effect("nearest", "--start original or --without-faq")
+    original.require_free_scales(chip)
     Interpreter(original.network.scope)  # names any operator that it lacks
     path = None if output is None else Path(output)
     if path:
         loaded.check_output(path, force=force, inputs=chip.files + dataset.files)
     holdout, teacher = Holdout.draw(dataset, loaded, MAX_SAMPLES, MAX_VALUES), Session.exact(loaded)
-    check_labels(loaded, dataset, holdout.fitting + holdout.held, holdout.held[0].rows(holdout.expected[0][0]))
+    check_labels(loaded, dataset, holdout.fitting + holdout.held, holdout.held[0].rows(holdout.baseline.outputs[0][0]))
     original.holdout = holdout.smaller()
     identity = [
         original.digest,
@@ -110,6 +113,8 @@ def retrain(
         original.options.kept,
     ]
     settings = [epochs, batch_size, speed, seed, faq, start, original.options.reorder]
+    if original.options.unknown_rate:
+        settings.append(original.options.unknown_rate)
     checkpoint = path and path.with_name(path.name + ".checkpoint")
     schedule = Schedule(
         epochs, teacher.signature.fixed_batch or batch_size, seed, checkpoint, json.dumps(identity + settings)
@@ -125,6 +130,9 @@ def retrain(
         for each in (healthy, chip)
         for name, placed in each.place(network.weights).items()
     }
+    for layer in original.network.layers if faq else []:
+        own = cells[layer.name]
+        cells[layer.name] = own.rounding_to(own.format.scheme_of(layer.codes()))
     student = Student(network, cells, codes, original.options.kept, faq).to(place)
     if not student.trained:
         raise InputError(
@@ -146,8 +154,9 @@ def retrain(
     before = holdout.baseline.compare(student.export(), original.judging)
     losses = train(student, student.optimizer(speed), loss, judge, holdout.fitting, schedule, progress)
     result = student.export()
+    method, after = "retrained" if faq else "retrained without FAQ", holdout.baseline.compare(result, original.judging)
     provenance = (
-        replace(converted.provenance, method="retrained" if faq else "retrained without FAQ")
+        replace(converted.provenance, method=method, far_from_original=after.is_far)
         .fitted_on(holdout.fingerprints)
         .write(result)
     )
@@ -161,7 +170,7 @@ def retrain(
         losses=losses,
         best_epoch=losses.index(min(losses)),
         before=before,
-        after=holdout.baseline.compare(result, original.judging),
+        after=after,
         device=str(place),
         float_layers=network.float_layers,
         output=path,

@@ -109,7 +109,9 @@ def test_both_sides_of_a_holdout_meet_every_class_of_sorted_data(batch):
         fitting, held = numbers(holdout.fitting), numbers(holdout.held)
         assert set(fitting // 2000) == set(held // 2000) == set(range(10))
         assert not set(fitting) & set(held)
-        assert all(np.array_equal(a.inputs["x"], b[0]) for a, b in zip(holdout.held, holdout.expected, strict=True))
+        assert all(
+            np.array_equal(a.inputs["x"], b[0]) for a, b in zip(holdout.held, holdout.baseline.outputs, strict=True)
+        )
     assert all(np.array_equal(each.labels, numbers([each]) // 1000) for each in training.fitting + training.held)
 
 

@@ -11,6 +11,7 @@ from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
+from faqonnx.base.unused import require_unused
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
@@ -87,12 +88,10 @@ def quantize(
     _require_scheme(bits, block, per_channel)
     if faultmap is None and (mapping or protect or conversion_options != ConversionOptions()):
         raise InputError(
-            "--mapping, --protect, --keep and --no-reorder are for a chip, but there is none. Add --faultmap."
+            "--mapping, --protect, --keep, --no-reorder and unknown_rate are for a chip, but there is none. Add --faultmap."
         )
-    if (reading := DataOptions.among(options)) != reading.without_labels():
-        raise InputError(
-            "Quantization reads no labels, so `labels` and `classes` would have no effect. Leave them out."
-        )
+    reading = DataOptions.among(options)
+    require_unused(reading, only=("labels", "classes"), because="quantization reads no labels")
     chip = None if faultmap is None else Chip.load(faultmap, mapping, protect)
     given, dataset = Model.load(model), Dataset.open(data, reading).without_labels()
     dataset, path = dataset.tokenized_for(Signature.of(given)), None if output is None else Path(output)
