@@ -1,4 +1,4 @@
-"""Layers that are one stored tensor, such as a language model's embedding and head."""
+"""Layers that are one stored tensor, such as a language model's embedding and head, or the same layer in two branches."""
 
 import numpy as np
 
@@ -20,10 +20,26 @@ def may_stay_tied(draft: Draft, layers: list[Layer]) -> bool:
         or len({(each and each.faulty, layer.weight.size) for each, layer in zip(cells, layers, strict=True)}) > 1
     ):
         return False
+    if all(are_twins(draft, layers[0], other) for other in layers[1:]):
+        return False  # they stay one tensor anyway, and can be chosen in their turn
     has_lookup = any(layer.weight.kind == "embedding" for layer in layers)
     is_placed_once = all(layer.name in draft.addressed for layer in layers)
     return (
         None not in cells and (has_lookup or is_placed_once) and not has_other_users([each.storage for each in layers])
+    )
+
+
+def are_twins(draft: Draft, layer: Layer, other: Layer) -> bool:
+    """Whether they are one layer in two branches, as in a merged decoder, and seem to meet the same cells."""
+    cells = [draft.cells.get(each.name) for each in (layer, other)]
+    return (
+        draft.method != "nearest"
+        and layer.storage.tensor is other.storage.tensor
+        and layer.scope is not other.scope
+        and layer.scope.parent is other.scope.parent
+        and len({each and each.faulty for each in cells}) == 1
+        and np.array_equal(layer.codes(), other.codes())
+        and np.array_equal(layer.real(), other.real())
     )
 
 

@@ -10,18 +10,26 @@ from faqonnx.graph.scope import Scope
 
 
 def ancestors(scope: Scope, outputs: Iterable[str], given: Collection[str] = ()) -> tuple[list[NodeProto], set[str]]:
-    """Return the nodes that make `outputs` from the `given` tensors, in order, and every tensor that takes part."""
+    """Return the nodes that make `outputs` from the `given` tensors, in order, and every tensor that takes part.
+
+    For a subgraph, that includes the nodes of the graphs around it.
+    """
     names: set[str] = set()
     nodes: dict[int, NodeProto] = {}
     pending = list(outputs)
     while pending:
         name = pending.pop()
-        node = None if name in names or name in given else scope.producers.get(name)
+        node = None if name in names or name in given else scope.producer(name)
         names.add(name)
         if node is not None and id(node) not in nodes:
             nodes[id(node)] = node
             pending += scope.needs(node)
-    return sorted(nodes.values(), key=lambda node: scope.places[id(node)]), names
+    return _in_order(scope, list(nodes.values())), names
+
+
+def _in_order(scope: Scope, nodes: list[NodeProto]) -> list[NodeProto]:
+    outer = _in_order(scope.parent, [node for node in nodes if id(node) not in scope.places]) if scope.parent else []
+    return outer + sorted((node for node in nodes if id(node) in scope.places), key=lambda node: scope.places[id(node)])
 
 
 def part(scope: Scope, inputs: Iterable[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> Model:
@@ -36,8 +44,8 @@ def part(scope: Scope, inputs: Iterable[ValueInfoProto], outputs: Sequence[Value
     proto.graph.node.extend(nodes)
     proto.graph.input.extend(given.values())
     proto.graph.output.extend(outputs)
-    stored = {name for name in names if name in scope.tensors and name not in scope.producers}
-    proto.graph.initializer.extend(scope.tensors[name] for name in sorted(stored - given.keys()))
+    stored = (scope.tensor(name) for name in sorted(names - given.keys()) if scope.producer(name) is None)
+    proto.graph.initializer.extend(tensor for tensor in stored if tensor is not None)
     proto.graph.sparse_initializer.extend(each for each in source.graph.sparse_initializer if each.values.name in names)
     return scope.model.with_proto(proto)
 

@@ -70,7 +70,8 @@ class Activation:
 class LayerRunner:
     """Runs a model forward on some batches, only as far as the tensors that are asked for.
 
-    For each batch it holds just the tensors that later nodes will need, as codes where the model has codes.
+    For each batch it holds just the tensors that later nodes will need, as codes where the model has codes. The `scope`
+    may be a branch of an If, which is then run on all batches: `branches.py` finds those that take it.
     """
 
     def __init__(
@@ -85,7 +86,9 @@ class LayerRunner:
         self.scope, self._change = scope, change
         self._held = [dict(batch) for batch in batches]
         tokens = None if caches else TokenInputs.find(scope)
-        self.left_out = tokens.cache_outputs if tokens else frozenset()
+        self.left_out = tokens.cache_outputs if tokens else ()
+        if scope.parent:  # nothing runs after a branch
+            self.left_out = tuple(output.name for output in scope.graph.output)
         self._done: set[str] = set()  # the outputs of the nodes that have run
 
     @property
@@ -95,7 +98,7 @@ class LayerRunner:
     def has_dropped(self, names: TensorNames) -> bool:
         """Whether the tensor has been made and let go, so that it can no longer be asked for."""
         name = _before_dequantizing(self.scope, *names)[0]
-        return (name in self._done or name in self.scope.inputs) and name not in self.held
+        return (name in self._done or name in self.scope.home(name).inputs) and name not in self.held
 
     def inputs_of(self, layer: Layer, also: TensorNames | None = None) -> Iterator[list[Activation]]:
         """Yield, for each batch, what the layer's weights multiply, and `also` a tensor laid out like its output."""
@@ -115,7 +118,7 @@ class LayerRunner:
         """Yield, for each batch, the values that the layer's weights multiply, or nothing if they cannot be seen."""
         if activation_tensors(layer):
             yield from (activation for (activation,) in self.inputs_of(layer))
-        elif layer.operand.is_recurrent and not layer.scope.parent:
+        elif layer.operand.is_recurrent:
             yield from self._recurrent_inputs(layer)
 
     def _recurrent_inputs(self, layer: Layer) -> Iterator[Activation]:
@@ -135,7 +138,8 @@ class LayerRunner:
 
         Ask in graph order, since a tensor is dropped once the nodes that use it have run.
         """
-        stored = {name: self.scope.model.read(self.scope.tensors[name]) for name in names if name in self.scope.tensors}
+        tensors = {name: self.scope.tensor(name) for name in names}
+        stored = {name: self.scope.model.read(tensor) for name, tensor in tensors.items() if tensor is not None}
         self._advance([name for name in names if name and name not in stored])
         return (held | stored for held in self._held)
 
@@ -197,7 +201,7 @@ def activation_tensors(layer: Layer) -> TensorNames | None:
         and layer.weight.filters != layer.storage.operand_shape[layer.view.axis]
         and not operand.packed
     )
-    if not layer.activation or scope.parent or scope.is_constant(layer.activation) or batched:
+    if not layer.activation or scope.is_constant(layer.activation) or batched:
         return None
     source = scope.producer(layer.activation)
     dynamic = source.output[1] if source is not None and operator(source) == "DynamicQuantizeLinear" else ""

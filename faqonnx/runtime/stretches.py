@@ -37,7 +37,7 @@ def run_model(
     held = layers = 0
     for layer in network.layers:
         is_full = held + layer.weight.size > STRETCH_WEIGHTS or layers >= STRETCH_LAYERS
-        if held and is_full and (names := activation_tensors(layer)):
+        if held and is_full and layer.scope is network.scope and (names := activation_tensors(layer)):
             runner.values(names)
             held = layers = 0
         held, layers = held + layer.weight.size, layers + 1

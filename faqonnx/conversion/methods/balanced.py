@@ -30,7 +30,7 @@ class Balanced(Chooser):
     @one_blas_thread()
     def choose(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
         reason, note = self.why_not_solvable(layer), ""
-        if not reason and layer.name not in self.prior.measured:
+        if not reason and not self.has_seen(layer):
             cause = "its input cannot be seen" if self.prior.runs else "the model does not run on made-up inputs"
             note = f"{cause}, and a flat prior is used"
         if grid := self.blocks(layer, cells):
@@ -57,6 +57,9 @@ class Balanced(Chooser):
         gains = search.keeping_responses(codes, gains) if is_thorough else gains
         affine.write(np.zeros(1), gains)
         return Choice(codes, "balanced", note, gains=gains)
+
+    def has_seen(self, layer: Layer) -> bool:
+        return layer.name in self.prior.measured
 
     def affine(self, layer: Layer) -> Affine:
         kept = self.draft.original.options.kept

@@ -36,12 +36,13 @@ class Calibrated(Balanced):
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
-        self._streams, self._made_up = Streams(draft), draft.method != "calibrated"
-        self._last_sums: dict[str, Covariance] = {}  # by the name of the input
+        self._made_up = draft.method != "calibrated"
+        self._all_streams: dict[int, Streams] = {}  # by the place of their graph among the model's
+        self._last_sums: dict[tuple[Streams, str], Covariance] = {}  # by the graph and the name of the input
 
     @one_blas_thread()
     def choose(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
-        if self.why_not_solvable(layer) or layer.name not in self.prior.measured:
+        if self.why_not_solvable(layer) or not self.has_seen(layer):
             return super().choose(layer, codes, cells)
         if layer.operand.is_recurrent:
             return super().choose(layer, codes, cells)._replace(note="calibration does not fit recurrent layers")
@@ -53,7 +54,7 @@ class Calibrated(Balanced):
         # Made-up samples have means of their own, so the bias is left alone and the weights keep the mean.
         centre = affine.bias is not None and not self._made_up
         fit = self._fit_on_tokens if on_tokens else self._fit_on_windows
-        regression = fit(layer, self.draft.real(layer, codes, grid), self._streams.settled_skip(affine), centre)
+        regression = fit(layer, self.draft.real(layer, codes, grid), self._streams(layer).settled_skip(affine), centre)
         if grid:
             codes, grid = self.solve_blocks(layer, cells, grid, regression.targets, regression.hessian.whole())
             if centre:
@@ -69,13 +70,19 @@ class Calibrated(Balanced):
         affine.write(regression.shifts((codes - zero_points) * (scales * gains[:, None])), gains)
         return Choice(codes, self.draft.method, gains=gains)
 
+    def _streams(self, layer: Layer) -> Streams:
+        place = list(self.draft.network.scope.scopes()).index(layer.scope)
+        if place not in self._all_streams:
+            self._all_streams[place] = Streams(self.draft, layer.scope)
+        return self._all_streams[place]
+
     def _fit_on_tokens(self, layer: Layer, weights: Array, skip: TensorNames | None, centre: bool) -> Regression:
         """Fit a transformer's layer on every position. Layers that read the same input share their sums."""
-        is_plain = not attribute(layer.node, "transA")
-        if skip or not is_plain or not (sums := self._last_sums.get(layer.activation)):
+        is_plain, source = not attribute(layer.node, "transA"), (self._streams(layer), layer.activation)
+        if skip or not is_plain or not (sums := self._last_sums.get(source)):
             self._last_sums = {}
-            sums = _summed(self._streams.sample(layer, skip), weights, WHOLE, quiets=True)
-            self._last_sums = {layer.activation: sums} if sums.of_drift and is_plain else {}
+            sums = _summed(self._streams(layer).sample(layer, skip), weights, WHOLE, quiets=True)
+            self._last_sums = {source: sums} if sums.of_drift and is_plain else {}
         return Regression.of_transformer(weights, sums, centre, made_up=self._made_up)
 
     def _fit_on_windows(self, layer: Layer, weights: Array, skip: TensorNames | None, centre: bool) -> Regression:
@@ -84,7 +91,7 @@ class Calibrated(Balanced):
         is_split = weight.taps > 1 and weight.inputs > _WHOLE_INPUTS
         modes = TapModes(kernel_modes(weight.kernel)[0].astype(np.float32)) if is_split else WHOLE
         width = weight.channels if is_split else weight.inputs
-        sample = self._streams.sample(layer, skip, _rows(weight, width, len(self.draft.network.layers)))
+        sample = self._streams(layer).sample(layer, skip, _rows(weight, width, len(self.draft.network.layers)))
         if width > max(_WIDE, 2 * sample.rows):
             positions = sample.positions(WHOLE, range(len(sample.converted)))
             return Regression.of_few_rows(weights, positions, centre)

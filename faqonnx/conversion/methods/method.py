@@ -32,6 +32,10 @@ class Chooser(ABC):
         """How many layers may be chosen side by side. The solver shares one layer out among the cores by itself."""
         return 1
 
+    def has_seen(self, layer: Layer) -> bool:
+        """Whether the layer's input was measured."""
+        return False
+
     @abstractmethod
     def choose(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
         """Choose codes that the cells can hold, in place of the given ones."""

@@ -15,6 +15,7 @@ from faqonnx.graph.operators import traits
 from faqonnx.graph.scope import input_name
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network
+from faqonnx.runtime.branches import batches_for
 from faqonnx.runtime.layer_runner import LayerRunner, reads_state
 
 _MAX_ROWS = 2048  # positions that one layer's moments are measured on
@@ -32,13 +33,14 @@ class Prior:
     @classmethod
     @one_blas_thread()
     def measure(cls, network: Network, batches: Sequence[dict[str, Array]], *, synthetic: bool) -> "Prior":
-        runner, random = LayerRunner(network.scope, batches), np.random.default_rng(0)
-        moments = {}
-        for layer in network.layers:
+        taking = {scope: batches_for(scope, batches) for scope in {layer.scope for layer in network.layers}}
+        runners = {scope: LayerRunner(scope, own) for scope, own in taking.items() if own}
+        moments, random = {}, np.random.default_rng(0)
+        for layer in (layer for layer in network.layers if layer.scope in runners):
             rows = []
-            for values in runner.seen_by(layer):
+            for values in runners[layer.scope].seen_by(layer):
                 total = math.prod(values.shape[:-1])
-                chosen = random.choice(total, min(-(-_MAX_ROWS // len(batches)), total), replace=False)
+                chosen = random.choice(total, min(-(-_MAX_ROWS // len(taking[layer.scope])), total), replace=False)
                 rows.append(values.at(np.unravel_index(np.sort(chosen), values.shape[:-1])).real())
             if sum(map(len, rows)):
                 moments[layer.name] = Moments.measure(np.concatenate(rows))

@@ -17,6 +17,7 @@ from faqonnx.graph.scope import Scope
 from faqonnx.graph.weights.affine import Affine
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.pooling import Pooling
+from faqonnx.runtime.branches import batches_for
 from faqonnx.runtime.layer_runner import Activation, LayerRunner, TensorNames
 
 _ROWS_IN_CHUNK, _VALUES_IN_CHUNK = 1024, 1 << 20  # at least the one or the other
@@ -78,13 +79,14 @@ class Sample(NamedTuple):
 
 
 class Streams:
-    """Layers must be asked for in graph order, each before it is written."""
+    """For the layers of one graph: the main one, or a branch. Ask for them in graph order, each before it is written."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft, feeds = draft, draft.original.samples(draft.method)
-        self._original = LayerRunner(Scope(draft.original.teacher), feeds)
-        self._converted, self._batches = LayerRunner(draft.network.scope, feeds), len(feeds)
-        self._places = {layer.node.output[0]: place for place, layer in enumerate(draft.network.layers)}
+    def __init__(self, draft: Draft, scope: Scope) -> None:
+        teacher = list(Scope(draft.original.teacher).scopes())[list(draft.network.scope.scopes()).index(scope)]
+        self._draft, feeds = draft, batches_for(teacher, draft.original.samples(draft.method))
+        self._original, self._converted = LayerRunner(teacher, feeds), LayerRunner(scope, feeds)
+        self._batches, layers = len(feeds), [layer for layer in draft.network.layers if layer.scope is scope]
+        self._places = {layer.node.output[0]: place for place, layer in enumerate(layers)}
         self._ends_in_pooling = any(Pooling.before(layer) for layer in draft.network.layers[-2:]) and (
             len(draft.network.scope.graph.output) == 1 and draft.network.layers[-1].weight.taps == 1
         )
@@ -94,12 +96,12 @@ class Streams:
         if affine.skip is None:
             return None
         own = self._places[affine.layer.node.output[0]]
-        _, names = ancestors(self._draft.network.scope, affine.skip[:1], self._converted.held)
+        _, names = ancestors(affine.layer.scope, affine.skip[:1], self._converted.held)
         return affine.skip if all(self._places.get(name, -1) < own for name in names) else None
 
     def sample(self, layer: Layer, skip: TensorNames | None, rows: int | None = None) -> Sample:
         """Take about so many of the layer's output positions, which are the same for every chip, or else all."""
-        self._converted.scope = self._draft.network.scope  # writing an earlier layer may have added nodes
+        self._converted.scope = layer.scope  # writing an earlier layer may have added nodes
         original, also = self._draft.original, skip
         count = -(-(rows or 0) // self._batches)
         if not rows:
