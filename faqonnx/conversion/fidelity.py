@@ -19,6 +19,7 @@ from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.evaluation.tasks.choice import choose_task
 from faqonnx.evaluation.tasks.task import Example, Outputs, Task, named_outputs
+from faqonnx.evaluation.tasks.unclear import Unclear
 from faqonnx.graph.model import Model
 from faqonnx.graph.scope import Scope
 from faqonnx.graph.weights.network import Network
@@ -95,7 +96,14 @@ class Baseline:
     def task(self, model: Model, options: TaskOptions) -> Task:
         """Return the task that the outputs are compared by."""
         batch = replace(self.batches[0], labels=None)
-        return choose_task(Example(model, batch, self._named(model, self.outputs[:1])[0], options))
+        example, tokens = (
+            Example(model, batch, self._named(model, self.outputs[:1])[0], options),
+            Signature.of(model).tokens,
+        )
+        is_one_step = (
+            tokens and tokens.scores_tokens and tokens.length == 1
+        )  # no token follows, so there is no perplexity
+        return Unclear(example) if is_one_step and options == TaskOptions() else choose_task(example)
 
     def compare(self, model: Model, options: TaskOptions, change: Change | None = None) -> Likeness:
         """`change` gives layers other codes than the model stores, such as those that a chip reads.

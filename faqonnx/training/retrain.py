@@ -36,6 +36,8 @@ from faqonnx.training.interpreter import Interpreter, as_tensor
 from faqonnx.training.loop import MAX_SAMPLES, MAX_VALUES, Example, Schedule, pick_device, train
 from faqonnx.training.student import Student
 
+_BATCH_SIZE = 64
+
 
 @dataclass(frozen=True)
 class Retraining(Result):
@@ -68,7 +70,7 @@ def retrain(
     output: PathLike | None = None,
     *,
     epochs: int = 5,
-    batch_size: int = 64,
+    batch_size: int = _BATCH_SIZE,
     speed: float = 1.0,
     seed: int = 0,
     faq: bool = True,
@@ -102,6 +104,8 @@ def retrain(
     if path:
         loaded.check_output(path, force=force, inputs=chip.files + dataset.files)
     holdout, teacher = Holdout.draw(dataset, loaded, MAX_SAMPLES, MAX_VALUES), Session.exact(loaded)
+    if (fixed := teacher.signature.fixed_batch) and batch_size not in (fixed, _BATCH_SIZE):
+        raise InputError(f"--batch-size has no effect, because {loaded.name} fixes it at {fixed}. Leave it out.")
     check_labels(loaded, dataset, holdout.fitting + holdout.held, holdout.held[0].rows(holdout.baseline.outputs[0][0]))
     original.holdout = holdout.smaller()
     identity = [
@@ -116,9 +120,7 @@ def retrain(
     if original.options.unknown_rate:
         settings.append(original.options.unknown_rate)
     checkpoint = path and path.with_name(path.name + ".checkpoint")
-    schedule = Schedule(
-        epochs, teacher.signature.fixed_batch or batch_size, seed, checkpoint, json.dumps(identity + settings)
-    )
+    schedule = Schedule(epochs, fixed or batch_size, seed, checkpoint, json.dumps(identity + settings))
 
     converted = convert_for(original, chip, "calibrated" if start == "calibrated" else "nearest", progress=progress)
     network = find_network(converted.model)

@@ -83,3 +83,15 @@ def test_the_check_finds_an_order_that_changes_nothing_but_a_cache():
     for present in (False, True):
         kept, _ = verified(find_network(Model.load(attention(past=False, present=present))), renumbering, inputs)
         assert bool(kept.moved) is not present
+
+
+def test_a_decoder_with_an_int8_cache_is_measured_and_compared():
+    original = attention(scales=[np.geomspace(0.02, 0.1, 32, dtype="f4")] * 2)
+    result = convert(original, generate_faultmap(0.01, 0))
+    inputs = {name: array.astype(np.int8) if "past" in name else array for name, array in feeds().items()}
+    ours, theirs = (
+        [each.astype(float) for each in onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)]
+        for model in (result.model.proto, original)
+    )
+    assert result.channels_moved and result.provenance.far_from_original is False
+    assert max(map(error, ours, theirs)) < 0.3

@@ -48,7 +48,7 @@ def test_a_code_leaves_the_range_only_if_its_cell_holds_none_within_it(build, op
         assert "scheme's range" in notes[name] or not outside.any()
 
 
-@pytest.mark.parametrize("mapping", ["crossbar"])
+@pytest.mark.parametrize("mapping", ["crossbar", "secded"])
 def test_other_memories_keep_the_range_too(mapping):
     original = quantized(float_cnn(), {"x": pictures(64)}, "qoperator", reduce_range=True)
     chip = generate_faultmap(0.01, 0, cell_bits=2 if mapping == "crossbar" else None, rows=512, columns=288)

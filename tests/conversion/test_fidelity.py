@@ -87,3 +87,9 @@ def test_one_ruined_head_output_or_branch_is_far_and_a_nudged_one_is_not(build, 
 def test_an_option_of_another_task_is_an_error_and_no_note():
     with pytest.raises(faqonnx.InputError, match="--nms-iou has no effect"):
         faqonnx.convert(cnn(), faqonnx.generate_faultmap(0.01, 0), nms_iou=0.3)
+
+
+@pytest.mark.parametrize(("rate", "far"), [(0.001, False), (0.9, True)])
+def test_a_decoder_that_takes_one_token_at_a_time_is_compared_too(rate, far):
+    result = faqonnx.convert(decoder("genai", length=1), faqonnx.generate_faultmap(rate, 0), method="nearest")
+    assert result.provenance.far_from_original is far
