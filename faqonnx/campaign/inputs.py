@@ -22,6 +22,7 @@ from faqonnx.campaign.worker import Shard, Worker
 from faqonnx.data.dataset import Batch, Dataset, DataSize
 from faqonnx.data.fingerprints import refuse_fitted
 from faqonnx.data.options import DataOptions
+from faqonnx.data.sources import unused_options
 from faqonnx.evaluation.on_chip import recorded_chip
 from faqonnx.evaluation.options import TaskName, TaskOptions
 from faqonnx.evaluation.scores import Scores
@@ -48,7 +49,9 @@ class CampaignInputs:
             raise InputError("The keys mapping and protect describe a faulty chip, but none is given. Add faultmap.")
         chip = recorded_chip(model, config.faultmap, config.mapping, config.protect)[0] if config.faultmap else None
         self.worker = Worker(model=model, chip=chip, tolerance=config.tolerance, provider=config.provider)
-        self.dataset = Dataset.open(config.data, DataOptions.among(keys))
+        # A campaign that was begun with a key that has no effect cannot drop it, so it goes on.
+        idle = dict.fromkeys(unused_options(config.data) if begun else ())
+        self.dataset = Dataset.open(config.data, DataOptions.among(keys | idle))
         self.worker.engine.detect_batching(next(self.batches()))
         self.example, self._real = next(self.batches()), RealValues(model)
         golden = self.worker.engine.golden(self.example)

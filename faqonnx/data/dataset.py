@@ -18,7 +18,7 @@ from faqonnx.data.labels import one_per_sample
 from faqonnx.data.options import DataOptions
 from faqonnx.data.signature import Signature
 from faqonnx.data.source import Chunk, Request, Source
-from faqonnx.data.sources import open_source
+from faqonnx.data.sources import open_source, options_beside
 
 MAX_HELD_BYTES = 1 << 30
 # A script may never end. Counting stops here, which is past ImageNet's 50,000 test pictures of 224 x 224.
@@ -62,7 +62,9 @@ class Dataset:
         return cls.open(data, DataOptions.among(options | {"preprocess": preprocess, "classes": classes}))
 
     @classmethod
-    def open(cls, data: "DataSource", options: DataOptions) -> "Dataset":
+    def open(cls, data: "DataSource", options: DataOptions, *, beside: "DataSource | None" = None) -> "Dataset":
+        """`beside` is the command's other set of data, if it has one. An option need have an effect on only one."""
+        options = options_beside(beside, data, options)
         if not isinstance(data, Dataset):
             return cls(open_source(data, options), (data, options) if isinstance(data, str | Path) else None)
         if options != DataOptions():

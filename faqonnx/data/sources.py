@@ -4,6 +4,7 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from google.protobuf.message import DecodeError
 from faqonnx.base.arrays import StoredArray, open_npy, open_npz
 from faqonnx.base.errors import InputError, blame
 from faqonnx.base.scripts import ScriptFunction, users_code
+from faqonnx.base.unused import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.data.labels import label_array
 from faqonnx.data.options import DataOptions
@@ -25,15 +27,39 @@ from faqonnx.data.source import Chunk, Notes, Request, Source
 from faqonnx.data.text import TEXT_SUFFIXES, Cutter, open_text
 
 _FORMS = "Give an .npz, an .npy, a .txt, a folder of pictures or of test_data_set_N folders, or script.py:function."
+_TEXT_OPTIONS = {"tokenizer": "no text file", "context": "neither text nor a flat array of token ids"}
 _READ_VALUES = 1 << 20  # at a time, when passing over a file for some of its rows
 _READ_IDS = 1 << 16
 
 
 def open_source(data: Any, options: DataOptions) -> Source:
     source = _open(data, options)
-    if options.tokenizer and not source.is_text:
-        source.notes.add(f"--tokenizer is not used for {source.name}, which is no text file.")
+    for name in sorted(unused_options(data)) if options.tokenizer or options.context else ():
+        require_unused(options, only=[name], because=f"{source.name} is {_TEXT_OPTIONS[name]}")
     return source
+
+
+def options_beside(other: Any, data: Any, options: DataOptions) -> DataOptions:
+    """Return the options for one of a command's two sets of data, less those that only the `other` has use for."""
+    if other is None or not (options.tokenizer or options.context):
+        return options
+    return replace(options, **dict.fromkeys(unused_options(data) - unused_options(other)))
+
+
+def unused_options(data: Any) -> set[str]:
+    """Return the names of the options for text that can have no effect on this data."""
+    arrays = _named(data) if isinstance(data, np.ndarray | Mapping) else {}
+    if isinstance(data, str | os.PathLike) and (path := Path(data)).is_file():
+        if (suffix := path.suffix.lower()) in TEXT_SUFFIXES:
+            return set()
+        arrays = dict(open_npz(path)) if suffix == ".npz" else {"": open_npy(path)} if suffix == ".npy" else {}
+    is_script = callable(data) or (isinstance(data, str | os.PathLike) and ScriptFunction.parse(os.fspath(data)))
+    has_stream = any(_is_flat_ids(array) for key, array in arrays.items() if not _is_labels(key))
+    return {"tokenizer"} if is_script or has_stream else set(_TEXT_OPTIONS)
+
+
+def _is_flat_ids(array: Array | StoredArray) -> bool:
+    return len(array.shape) == 1 and array.dtype.kind in "iu"
 
 
 def _open(data: Any, options: DataOptions) -> Source:
@@ -86,7 +112,7 @@ def _token_stream(arrays: Mapping[str, Any], signature: Signature, name: str, co
     """Return the one array if it is a flat stream of token ids, and otherwise None."""
     if signature.tokens:
         first, *others = signature.name_arrays(arrays, name).values()
-        if not others and len(first.shape) == 1 and first.dtype.kind in "iu":
+        if not others and _is_flat_ids(first):
             return first
     if context:
         notes.add(f"--context is not used for {name}, which is neither text nor a flat array of token ids.")

@@ -21,7 +21,7 @@ Interval = tuple[float, float]
 MOST_SAMPLES = 10**9  # a limit that needs more cannot be shown
 _FEWEST_UNBOUNDED = 5  # fewer samples do not show the scale of a figure that has no end
 _LEAST_SKEW = 0.01  # next to none; a skew away from a bound is not trusted to narrow it
-_BIAS_FACTOR = 2  # resamples show only part of a bias that falls as slowly as that of a rare class's average precision
+_BIAS_FACTOR = 3  # resamples show only part of a bias that falls as slowly as that of a rare class's average precision
 
 
 @dataclass(frozen=True)

@@ -82,8 +82,9 @@ def harden(
     head = original.head if isinstance(original, SplitModel) else original
     if is_hardened(head):
         raise InputError(f"{head.name} is hardened already. Harden the original, with all the layers that you want.")
-    whole, test = as_whole(original), None if test_data is None else Dataset.open(test_data, DataOptions.among(options))
-    reserve = Reserve.draw(whole, Dataset.open(data, DataOptions.among(options)), test, MAX_SAMPLES, MAX_VALUES)
+    reading = DataOptions.among(options)
+    whole, test = as_whole(original), None if test_data is None else Dataset.open(test_data, reading, beside=data)
+    reserve = Reserve.draw(whole, Dataset.open(data, reading, beside=test_data), test, MAX_SAMPLES, MAX_VALUES)
     if output is not None:
         original.check_output(output, force=force, inputs=[*reserve.files, *head.files])
 

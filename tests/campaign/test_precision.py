@@ -11,6 +11,7 @@ from faqonnx.campaign.inputs import CampaignInputs
 from faqonnx.campaign.precision.estimates import Design
 from faqonnx.campaign.precision.rounds import next_round, pilot
 from faqonnx.campaign.precision.strata import Strata
+from faqonnx.campaign.statistics import Tally
 
 SAMPLES, WEIGHTS = 16, 12 * 20 + 20 * 4
 OUTCOMES = ("masked", "sdc_safe", "sdc_critical", "nan")
@@ -146,3 +147,12 @@ def test_a_total_weighs_tables_by_their_possible_faults_and_not_by_those_drawn(i
     result = run_campaign(inputs | {"faults": tables}, tmp_path / "out", workers=1)
     assert result.total.share("sdc_critical") == pytest.approx(truth.total.share("sdc_critical"), abs=0.01)
     assert result.total.sdc_critical / (result.total.faults * SAMPLES) > truth.total.share("sdc_critical") + 0.05
+
+
+@pytest.mark.parametrize("faults", [1, 2])
+@pytest.mark.parametrize("stratum", [0, None])
+def test_a_layer_with_a_fault_or_two_has_a_wide_interval(stratum, faults):
+    counts = {"masked": 0, "sdc_safe": 0, "nan": 0, "correct_change": 0, "group": 1, "bit": 7, "stratum": stratum}
+    rows = [counts | {"draw": draw, "sdc_critical": 225 + draw} for draw in range(40)]
+    low, high = Tally.of(rows[:faults], 1000, 0, Design(rows, {"1": [5000]})).intervals["sdc_critical"]
+    assert low < 0.1 and high > 0.6

@@ -1,6 +1,5 @@
 """The user's own figures, beside those of the model's task."""
 
-import hashlib
 import inspect
 import math
 import re
@@ -102,15 +101,6 @@ class UsersMetric(Task):
     @classmethod
     def recognises(cls, example: Example) -> bool:
         return False
-
-    @property
-    def identity(self) -> str:
-        """A script counts by its text. A function counts by its code and by the values that it uses."""
-        script = ScriptFunction.parse(self._label)
-        content = script.path.read_bytes() + script.name.encode() if script else cloudpickle.dumps(self._function)
-        with suppress(OSError, TypeError):  # a function that can be imported is pickled by its name alone
-            content += inspect.getsource(self._function).encode()
-        return f"{self.name} {hashlib.sha256(content).hexdigest()}"
 
     def read(self, batch: Batch, outputs: Outputs) -> Reading:
         return Reading(self.inner.read(batch, outputs), list(outputs.values()))

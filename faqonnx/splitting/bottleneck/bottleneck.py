@@ -100,7 +100,7 @@ def bottleneck(
     if kind == "vae":
         require_extra("constriction", "coder")
     original = with_opset(Model.load(model), _OPSET)
-    dataset, place = Dataset.open(data, DataOptions.among(options)), pick_device(device)
+    dataset, place = Dataset.open(data, DataOptions.among(options), beside=test_data), pick_device(device)
     plain = split(original, at, data=dataset)
     cut, signature = plain.cut.tensors[0], Signature.of(original)
     if [len(input.shape or ()) for input in signature.inputs] != [4] or len(plain.cut.shapes[0]) != 4:
@@ -108,7 +108,7 @@ def bottleneck(
             f"A bottleneck needs one input of pictures and a cut of [samples, channels, height, width], but {original.name}"
             f" takes {', '.join(map(str, signature.inputs))} and {cut} is {plain.cut.shapes[0]}. Cut among its convolutions."
         )
-    test = None if test_data is None else Dataset.open(test_data, DataOptions.among(options))
+    test = None if test_data is None else Dataset.open(test_data, DataOptions.among(options), beside=data)
     folder = None if output is None else Path(output)
     reserve = Reserve.draw(original, dataset, test, MAX_SAMPLES, MAX_VALUES, validate=True)
     if not reserve.test:

@@ -63,3 +63,14 @@ def test_samples_may_differ_in_length():
         20, 1e-4
     )
     assert evaluate(filter_with(1.1), clips, reference=filter_with(1)).agreement is None
+
+
+def test_an_output_with_a_large_offset_cannot_hide_its_ruin_behind_another():
+    def regressor(gain):
+        graph = Graph()
+        x = graph.input("n", 4)
+        return graph.model(graph.Identity(x), graph.Add(graph.Mul(x, np.float32(gain)), np.float32(1000)))
+
+    x = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
+    figures = evaluate(regressor(0), x, reference=regressor(1), task="regress").figures
+    assert figures["sqnr_db"] > 55 and figures["explained"] == pytest.approx(0, abs=0.05)

@@ -146,3 +146,15 @@ def test_a_slip_in_a_limit_passes_no_ruined_chip(limit, cause, tmp_path):
         gate(convert(MODEL, chip).model, chip, reference=MODEL, **judged)
     with pytest.raises(InputError, match=cause):
         fleet(MODEL, [chip], folder=tmp_path, workers=1, **judged)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_metric_that_asks_for_the_inputs_gets_those_of_its_samples(summed):
+    def weighted(outputs, reference_outputs, targets, inputs):
+        values = outputs[0].max(1) * inputs["input"].mean((1, 2, 3))
+        return values.mean() if summed else values
+
+    expected = (run(MODEL, DATA["input"]).max(1) * DATA["input"].mean((1, 2, 3))).mean()
+    result = evaluate(MODEL, TEST_DATA, metric=weighted, batch_size=77)
+    low, high = result.intervals["weighted"]
+    assert low < result.figures["weighted"] == pytest.approx(expected, rel=1e-3) and expected < high

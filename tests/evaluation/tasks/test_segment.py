@@ -1,6 +1,9 @@
+import json
+
 import numpy as np
 import pytest
 from builders import Graph, pictures, run
+from PIL import Image
 
 from faqonnx import InputError, convert, evaluate, gate, generate_faultmap
 
@@ -60,3 +63,58 @@ def test_an_original_that_sees_one_class_everywhere_judges_nothing():
     model = segmenter(blur=1000)
     with pytest.raises(InputError, match="nothing to lose"):
         gate(model, generate_faultmap(0, 0), data=X, reference=model, min_agreement=0.9)
+
+
+def two_classes(last="Identity"):
+    graph = Graph()
+    scores = graph.Conv(graph.input("n", 3, 8, 8), graph.dequantized(2 if last == "Identity" else 1, 3, 1, 1))
+    return graph.model(getattr(graph, last)(scores))
+
+
+def with_masks(labels, model, **options):
+    judged = {"data": {"x": X, "labels": labels}, "require": "miou>=0.7", "task": "segment"}
+    return gate(model, generate_faultmap(0, 0), **judged, **options)
+
+
+@pytest.mark.parametrize(("meaning", "other"), [("void", "object"), ("object", "void")])
+def test_255_has_one_meaning_in_all_masks_and_a_guess_of_it_passes_no_model(meaning, other):
+    labels = run(two_classes(), X).argmax(1).astype(np.uint8)
+    if meaning == "void":  # every other picture has no object left
+        labels[::2][labels[::2] == 1] = labels[:, :3] = 255
+    else:
+        labels *= 255
+    assert evaluate(two_classes(), {"x": X, "labels": labels}).figures["miou"] == 1
+    guessed = with_masks(labels, two_classes())
+    assert (guessed.status, "--mask-255" in guessed.problems) == ("undecided", True)
+    assert with_masks(labels, two_classes(), mask_255=meaning).passed
+    assert not with_masks(labels, two_classes(), mask_255=other).passed
+
+
+def test_a_meaning_of_255_that_can_have_no_effect_is_refused():
+    with pytest.raises(InputError, match="has no masks"):
+        evaluate(segmenter(), X, reference=segmenter(), mask_255="void")
+    with pytest.raises(InputError, match="two classes"):
+        with_masks(run(segmenter(), X).argmax(1), segmenter(), mask_255="object")
+
+
+@pytest.mark.parametrize(("last", "status"), [("Sigmoid", "passed"), ("Abs", "undecided")])
+def test_one_score_passes_a_model_only_if_its_threshold_is_known(last, status):
+    model = two_classes(last)
+    assert with_masks((run(model, X)[:, 0] > 0.5).astype(np.uint8), model).status == status
+
+
+@pytest.mark.parametrize("key", ["do_reduce_labels", "reduce_labels"])
+@pytest.mark.parametrize("form", ["folder", "arrays"])
+def test_a_processor_that_reduces_labels_numbers_the_masks_from_one(tmp_path, key, form):
+    pixels = np.random.default_rng(0).integers(256, size=(4, 8, 8, 3), dtype=np.uint8)
+    masks = (
+        run(segmenter(), (pixels.transpose(0, 3, 1, 2) / 255 - 0.5).astype(np.float32)).argmax(1).astype(np.uint8) + 1
+    )
+    masks[:, 0], masks[:, 1] = 0, 255
+    for name, arrays in (("images", pixels), ("masks", masks)):
+        (tmp_path / name).mkdir()
+        for place, array in enumerate(arrays):
+            Image.fromarray(array).save(tmp_path / name / f"{place}.png")
+    (config := tmp_path / "config.json").write_text(json.dumps({"image_mean": 0.5, "image_std": 1, key: True}))
+    data = tmp_path if form == "folder" else {"images": pixels, "labels": masks}
+    assert evaluate(segmenter(), data, preprocess=config).figures["miou"] == 1
