@@ -1,5 +1,6 @@
 """A campaign's figures, as a whole and by bit, rate and layer."""
 
+import math
 import os
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
@@ -14,10 +15,10 @@ from faqonnx.base.results import Result
 from faqonnx.campaign.precision.estimates import Design
 from faqonnx.campaign.settings import Settings
 from faqonnx.campaign.store import Store
-from faqonnx.evaluation import estimates
-from faqonnx.evaluation.estimates import Interval
+from faqonnx.evaluation.estimates import Interval, wilson_interval, z_score
 
 BREAKDOWNS = ("bit", "ber", "ner", "rate", "layer")
+_MOST_TRIALS = 10  # times the square of the number of faults, since a few faults may nearly agree by chance
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,18 @@ def _input_names(config: dict[str, Any], folder: Path, *keys: str) -> str:
 
 
 def _uniform_mean(shares: np.typing.NDArray[np.float64]) -> tuple[float, Interval]:
-    """A degradation may be over 100%, where faults help a poor model."""
-    estimate = estimates.mean(shares, ends=(0, 1) if shares.max() <= 1 else (0, 2 * shares.max()))
-    return estimate.value, estimate.interval
+    return float(shares.mean()), _interval(shares)
+
+
+def _interval(shares: np.typing.NDArray[np.float64]) -> Interval:
+    """Return Wilson's interval for the mean share, with as many trials as the spread between the faults is worth.
+
+    Unlike the normal interval, it keeps a width when all faults gave the same share.
+    """
+    mean, count = float(shares.mean()), len(shares)
+    variance = float(shares.var(ddof=1)) if count > 1 else 0.0
+    if mean > 1 or (mean == 1 and variance):  # a degradation may be over 100%, where faults help a poor model
+        spread = z_score(0.95) * math.sqrt((variance or mean**2) / count)
+        return max(mean - spread, 0), mean + spread
+    trials = count * mean * (1 - mean) / variance if variance > 1e-18 else count
+    return wilson_interval(mean, min(trials, _MOST_TRIALS * count**2))

@@ -27,8 +27,8 @@ class ClassMeans:
         self._pictures = pictures = len(amounts)
         self._means = cache(lambda rows: means(np.bincount(np.frombuffer(rows, np.int64), minlength=pictures)))
         occurrences = np.count_nonzero(amounts, axis=0)
-        self._present, self._absent = max(np.count_nonzero(occurrences), 1), np.count_nonzero(occurrences == 0)
-        self._seen_once = np.count_nonzero(occurrences == 1)
+        self._present, self._absent = max(int((occurrences > 0).sum()), 1), int((occurrences == 0).sum())
+        self._seen_once = int((occurrences == 1).sum())
         # The share of a mean that hangs on one picture: on a usual one, or on a rare class's most important one.
         shares = amounts / np.maximum(amounts.sum(0), 1) / self._present
         self._stake = float(max(np.square(shares.sum(1)).sum(), shares.max(initial=0)))

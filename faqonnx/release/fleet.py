@@ -171,8 +171,10 @@ def fleet(
             " and a limit, or give one voltage's maps."
         )
 
-    dataset = None if data is None else Dataset.open(data, reading)
-    calibration = None if calibration_data is None else Dataset.open(calibration_data, reading.without_labels())
+    dataset = None if data is None else Dataset.open(data, reading, beside=calibration_data)
+    calibration = (
+        None if calibration_data is None else Dataset.open(calibration_data, reading.without_labels(), beside=data)
+    )
     chips = ChipEvaluator.prepare(
         Model.load(model), dataset, calibration, conversion, settings.judging, remote=bool(scheduler)
     )

@@ -115,8 +115,10 @@ def sweep(
         ConversionOptions.among(options),
         TaskOptions.among(options),
     )
-    dataset = Dataset.open(data, reading)
-    calibration = None if calibration_data is None else Dataset.open(calibration_data, reading.without_labels())
+    dataset = Dataset.open(data, reading, beside=calibration_data)
+    calibration = (
+        None if calibration_data is None else Dataset.open(calibration_data, reading.without_labels(), beside=data)
+    )
     chips = ChipEvaluator.prepare(Model.load(model), dataset, calibration, conversion, judging, remote=bool(scheduler))
     patterns = tuple(split_list(protect))
     if not Chip(example, layout, patterns).place(chips.original.network.weights):

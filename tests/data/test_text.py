@@ -35,8 +35,8 @@ def test_every_form_of_the_same_tokens_gives_the_same_samples(tmp_path):
         "past_key_values.0.key": np.zeros((31, 4, 0, 16), np.float32),
     }
     expected = Dataset.load(complete)
-    for data in (path, tmp_path / "flat.npy", tmp_path / "rows.npz", windows, lambda: np.array_split(ids, 7)):
-        dataset = Dataset.load(data, context=32)
+    streams = [Dataset.load(data, context=32) for data in (path, tmp_path / "flat.npy", lambda: np.array_split(ids, 7))]
+    for dataset in (*streams, Dataset.load(tmp_path / "rows.npz"), Dataset.load(windows)):
         assert data_digest(dataset.batches(signature)) == data_digest(expected.batches(signature))
         drawn = [each.sample(signature, 20, 1 << 20, 4) for each in (dataset, expected)]
         assert data_digest(drawn[0]) == data_digest(drawn[1])

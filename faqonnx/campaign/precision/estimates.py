@@ -83,7 +83,7 @@ class Design:
         stratum. The rows of one bit can only be of that bit's strata.
         """
         tables, bits = {row["group"] for row in rows}, {row.get("bit") for row in rows}
-        is_one_bit = len(bits) == 1 and len(rows) == self._rows_of_bit[(*tables, *bits)]
+        is_one_bit = len(bits) == 1 and len(rows) == self._rows_of_bit[rows[0]["group"], rows[0].get("bit")]
         absent = [part for key, part in self._parts.items() if key[0] in tables and key not in parts]
         return (
             0

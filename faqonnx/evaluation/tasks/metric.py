@@ -116,7 +116,7 @@ class UsersMetric(Task):
             if any(each.shape != (batch.samples,) for each in found.values()):
                 raise InputError(f"{self._label} does not always return a value for each sample. {_REMEDY}")
             for name, values in found.items():
-                others = [each[name] if np.shape(each.get(name)) == values.shape else values for each in ruined]
+                others = [each[name] if np.shape(each.get(name, ())) == values.shape else values for each in ruined]
                 measured[f"own {name}"] = np.stack([values, *others], 1)
             return measured
 

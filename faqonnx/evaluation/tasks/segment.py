@@ -52,6 +52,7 @@ class Segmentation(Task):
         self._names_classes = scores == 1 and (first.dtype.kind != "f" or _last_operator(example) == "ArgMax")
         self._classes = _MOST_CLASSES if self._names_classes and first.dtype != np.bool_ else max(scores, 2)
         self._vectors, self._mask_255 = vector_outputs(example.outputs), example.options.mask_255
+        self._threshold: float | None
         self._threshold, self._doubt = (None, "") if scores > 1 or self._names_classes else _threshold(example)
         if self._threshold is not None:
             self.notes.append(f"A pixel is foreground where the model's one score is above {self._threshold:g}.")
@@ -160,7 +161,7 @@ class Segmentation(Task):
         white = measurements.get("white against labels")
         if white is None or not white.any():
             return [measurements[name] for name in names], ""
-        labelled = measurements["against labels"][:, 2].any(0)
+        labelled = measurements["against labels"][:, 2].sum(0)
         meaning, doubt = self._mask_255 or ("void" if labelled[1:].any() else "object"), ""
         if not self._mask_255 and not (self._names_classes and labelled[2:].any()):  # then it has over two classes
             doubt = (

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from builders import Graph
 
@@ -10,6 +11,7 @@ from faqonnx.evaluation.tasks.chance import require_fitting_labels
 def test_agreement_passes_no_model_whose_axis_of_classes_is_a_guess(positions, status):
     graph = Graph()
     model = graph.model(graph.MatMul(graph.input("n", positions, 6), graph.dequantized(6, 8)))
+    model = onnx.shape_inference.infer_shapes(model)
     x = np.random.default_rng(0).normal(size=(50, 5, 6)).astype(np.float32)
     verdict = gate(model, generate_faultmap(0, 0), data=x, reference=model, task="classify", min_agreement=0.9)
     assert (verdict.status, "--channels" in verdict.problems) == (status, status == "undecided")
