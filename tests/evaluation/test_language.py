@@ -30,7 +30,8 @@ def test_the_figures_are_those_of_a_plain_loop(form):
     assert (result.task, result.samples, result.nan_samples) == ("language", 12, 0)
     assert result.figures == pytest.approx(expected, rel=1e-4)
     by_window = stats.ttest_1samp(divergences.mean(1), 0).confidence_interval()
-    assert result.intervals["kl"][1] == pytest.approx(by_window.high, rel=1e-3)
+    unseen = 3.7 * np.log(WORDS) / divergences.size  # blind guesses that 97.5% confidence allows
+    assert by_window.high < result.intervals["kl"][1] < by_window.high + unseen
     assert faqonnx.evaluate(model, WINDOWS).figures == pytest.approx({"perplexity": expected["perplexity"]}, rel=1e-4)
 
 

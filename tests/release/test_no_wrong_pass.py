@@ -158,7 +158,8 @@ def test_a_ruined_layer_head_or_branch_passes_in_no_task(name):
 @pytest.mark.parametrize("mapping", ["tpu", "nvdla", "gemmini", "secded", "crossbar"])
 def test_a_ruined_layer_or_another_chip_passes_in_no_memory(mapping):
     case, cell_bits = classifier(), faqonnx.Mapping.load(mapping).cell_bits
-    chip, other = (faqonnx.generate_faultmap(rate, 1, cell_bits=cell_bits) for rate in (0.002, 0.3))
+    columns = 288 if mapping == "secded" else 256
+    chip, other = (faqonnx.generate_faultmap(rate, 1, columns=columns, cell_bits=cell_bits) for rate in (0.002, 0.3))
     require_right_verdicts(case, chip, mapping=mapping)
     artifact = converted(case.model, chip, mapping=mapping)
     assert not case.gate(artifact, other, mapping=mapping)

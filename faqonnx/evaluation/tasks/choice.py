@@ -23,10 +23,11 @@ TASKS: list[type[Task]] = [
     Regression,
     Classification,
 ]
-# The options that only one task reads.
+# The options that only some tasks read.
 _OWN_OPTIONS: dict[type[Task], tuple[str, ...]] = {
     Detection: ("head", "label_numbering", "score_threshold", "nms_iou", "match_iou"),
     Segmentation: ("channels", "mask_255"),
+    Classification: ("channels",),
 }
 
 
@@ -38,8 +39,8 @@ def choose_task(example: Example) -> Task:
         example = replace(example, batch=replace(example.batch, labels=None))
     kind = next((each for each in TASKS if (each.name == name if name else each.recognises(example))), Unclear)
     for owner, names in _OWN_OPTIONS.items():
-        if owner is not kind:
-            require_unused(example.options, only=names, because=f"the model is not judged with --task {owner.name}")
+        unused = set(names) - set(_OWN_OPTIONS.get(kind, ()))
+        require_unused(example.options, only=unused, because=f"the model is not judged with --task {owner.name}")
     task = (detection_task(example) if kind is Detection else kind)(example)
     if example.options.metric:
         return UsersMetric(example, task)

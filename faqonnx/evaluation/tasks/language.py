@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -123,7 +122,7 @@ class Language(Task):
     def figures(self, measurements: Measurements) -> list[Figure]:
         tokens, loss, blind = measurements["tokens"], measurements["loss"], self._blind_loss(measurements)
         meaning = "How many tokens the model hesitates between, in effect: exp of its mean loss on each next token."
-        perplexity = _per_token(loss, tokens, least=0).mapped(_exp)
+        perplexity = self._per_token(loss, tokens, least=0).mapped(_exp)
         figures = [
             Figure("perplexity", "Perplexity", "perplexity", meaning, perplexity, _NUMBER, _exp(blind), "higher")
         ]
@@ -133,7 +132,7 @@ class Language(Task):
             return figures
         room = max(blind - theirs.sum() / tokens.sum(), 0)  # what a model loses by ignoring its input
         with np.errstate(invalid="ignore"):
-            growth = _per_token(loss - theirs, tokens, least=-math.inf)
+            growth = self._per_token(loss - theirs, tokens, least=-math.inf)
         commonest = np.unique(measurements["reference answers"], return_counts=True)[1].max() / tokens.sum()
         return [
             *figures,
@@ -142,7 +141,7 @@ class Language(Task):
                 label="Reference perplexity",
                 title="original's perplexity",
                 meaning="The perplexity of the original, without faults.",
-                estimate=_per_token(theirs, tokens, least=0).mapped(_exp),
+                estimate=self._per_token(theirs, tokens, least=0).mapped(_exp),
                 form=_NUMBER,
                 worse="higher",
             ),
@@ -161,7 +160,7 @@ class Language(Task):
                 label="KL divergence",
                 title="KL divergence",
                 meaning="How far the next token's probabilities lie from the original's, in nats a token. 0 is the same.",
-                estimate=_per_token(measurements["divergence"], tokens, least=0),
+                estimate=self._per_token(measurements["divergence"], tokens, least=0),
                 form="{:.4g}",
                 constant=_least_constant_kl(measurements["reference answers"], measurements["reference chances"]),
                 worse="higher",
@@ -188,6 +187,17 @@ class Language(Task):
     def require_something_to_lose(self, measurements: Measurements) -> None:
         if "reference loss" in measurements and not self._reads_the_text(measurements):
             raise InputError(self._misfit(measurements))
+
+    def _per_token(self, sums: Array, tokens: Array, least: float) -> estimates.Estimate:
+        """The tokens of one sample are not independent, so the bounds go by whole samples.
+
+        An unseen failure turns one token into a blind guess, or does as much harm as in the worst sample that was seen.
+        """
+        if not np.isfinite(sums).all():
+            return estimates.certain(math.inf, len(sums))
+        sums, tokens = sums[tokens > 0], tokens[tokens > 0]
+        value, guess = sums.sum() / tokens.sum(), math.log(self._vocabulary) / tokens.mean()
+        return estimates.ratio(sums, tokens, ends=(least, math.inf), ruined=(value, value + guess))
 
     def _reads_the_text(self, measurements: Measurements) -> bool:
         """Whether the original, or the model if there is none, does better than one that ignores its input."""
@@ -266,22 +276,10 @@ def _divergences(ours: Reading, reference: Reading) -> Array:
     return np.asarray(np.maximum(found, 0).reshape(ours.best.shape))
 
 
-def _per_token(sums: Array, tokens: Array, least: float) -> estimates.Estimate:
-    """The tokens of one sample are not independent, so the bounds go by whole samples."""
-    if not np.isfinite(sums).all():
-        return estimates.certain(math.inf, len(sums))
-    return estimates.ratio(sums[tokens > 0], tokens[tokens > 0], ends=(least, math.inf))
-
-
 def _agreement(same: Array, tokens: Array) -> estimates.Estimate:
-    """Samples that agree throughout show no spread. The bound is then no higher than independent tokens would give."""
-    estimate = estimates.ratio(same[tokens > 0], tokens[tokens > 0], ends=(0, 1))
-
-    def bounds_for(confidence: float, count: int) -> estimates.Interval:
-        low, high = estimate.bounds_for(confidence, count)
-        return min(low, (1 - confidence) ** (estimate.samples / count / float(tokens.sum()))), high
-
-    return replace(estimate, bounds_for=bounds_for)
+    """An unseen failure changes one token of a sample, or as many as in the worst sample that was seen."""
+    value, one = same.sum() / tokens.sum(), 1 / tokens[tokens > 0].mean()
+    return estimates.ratio(same[tokens > 0], tokens[tokens > 0], ends=(0, 1), ruined=(value - one, value + one))
 
 
 def _exp(value: float) -> float:
