@@ -9,6 +9,7 @@ from faqonnx.data.batches import spread, thinned
 from faqonnx.data.dataset import Batch, Dataset
 from faqonnx.data.digest import data_digest
 from faqonnx.data.fingerprints import fingerprints
+from faqonnx.data.passages import passages
 from faqonnx.data.set_aside import SamplePool
 from faqonnx.data.signature import Signature
 from faqonnx.graph.model import Model
@@ -64,6 +65,11 @@ class Holdout:
     @property
     def held(self) -> list[Batch]:
         return self.baseline.batches
+
+    @property
+    def passages(self) -> list[str]:
+        """If the samples are text, the marks by which that is recognised under another context."""
+        return passages(self.fitting + self.held, self.signature.tokens)
 
     @property
     def digest(self) -> str:

@@ -241,7 +241,7 @@ def _better_with_or_without_data(job: "_Job") -> Conversion:
         result, likeness = (result, likeness) if likeness.score >= without_data.score else (data_free, without_data)
     return replace(
         result,
-        provenance=result.provenance.fitted_on(holdout.fingerprints),
+        provenance=result.provenance.fitted_on(holdout.fingerprints, holdout.passages),
         samples=len(holdout.fingerprints),
         held_back=likeness,
         data_free=without_data,

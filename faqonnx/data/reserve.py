@@ -7,6 +7,7 @@ from pathlib import Path
 from faqonnx.base.errors import InputError
 from faqonnx.data.dataset import Batch, Dataset
 from faqonnx.data.fingerprints import require_unfitted
+from faqonnx.data.passages import passages
 from faqonnx.data.set_aside import SamplePool
 from faqonnx.data.signature import Signature
 from faqonnx.graph.model import Model
@@ -22,6 +23,7 @@ class Reserve:
     fitting: list[Batch]  # shuffled, so that any of the batches stands for the rest
     validation: list[Batch]  # to choose the best epoch of a training by; empty unless it was asked for
     fingerprints: list[str]  # of both, since both have a say in the result
+    passages: list[str]  # likewise, if the samples are text
     test: Dataset | None  # None if no sample is left that the model has not been fitted on
     sources: list[Dataset]
 
@@ -43,9 +45,11 @@ class Reserve:
         tenth = None if test else pool.set_aside_tenth()
         if not pool.fills_several_batches:
             raise InputError(f"{dataset.name} has too few samples. Give more, ideally a few hundred.")
-        fingerprints = list(pool.fingerprints)
+        fingerprints, own_passages = list(pool.fingerprints), passages(pool.samples, signature.tokens)
         if test:
-            require_unfitted(test.batches(signature), fitted | set(fingerprints), test.name)
+            require_unfitted(
+                test.batches(signature), {*fitted, *fingerprints, *own_passages}, test.name, signature.tokens
+            )
         elif tenth:
             tenth.discard(fitted)
             test = dataset.holding(tenth.into_batches()) if tenth.count else None
@@ -55,6 +59,7 @@ class Reserve:
             fitting=pool.into_batches(shuffle=True),
             validation=validation,
             fingerprints=fingerprints,
+            passages=own_passages,
             test=test,
             sources=sources,
         )

@@ -122,7 +122,8 @@ class Evaluator:
 
     def _batches(self, runner: Runner) -> Iterator[Batch]:
         signature = runner.signature.shared_with(self._reference.signature) if self._reference else runner.signature
-        return refuse_fitted(self.dataset.batches(signature, self._batch_size), runner.fitted, self.dataset.name)
+        batches = self.dataset.batches(signature, self._batch_size)
+        return refuse_fitted(batches, runner.fitted, self.dataset.name, signature.tokens)
 
     def _study(self, runner: Runner, batch: Batch, outputs: Outputs) -> Task:
         """Learn from the first batch how the model is run and judged."""

@@ -56,7 +56,8 @@ class ChipEvaluator:
         if data:
             data = data.portable(signature, remote)
             if prepared.holdout:
-                require_unfitted(data.batches(signature), set(prepared.holdout.fingerprints), data.name)
+                fitted = {*prepared.holdout.fingerprints, *prepared.holdout.passages}
+                require_unfitted(data.batches(signature), fitted, data.name, signature.tokens)
             prepared.evaluator = Evaluator(model, data, Session.exact(model), judging)
             prepared.fault_free = prepared.evaluator.score_reference()
         return prepared

@@ -89,7 +89,7 @@ def harden(
         original.check_output(output, force=force, inputs=[*reserve.files, *head.files])
 
     hardened, guards = _guarded(head, split_list(layers), reserve.fitting, progress)
-    record_fitted(hardened, reserve.fingerprints)
+    record_fitted(hardened, reserve.fingerprints + reserve.passages)
     carry_provenance(head, hardened)
     result = replace(original, head=hardened) if isinstance(original, SplitModel) else hardened
     before, after = Session.exact(whole), Session.exact(as_whole(result))

@@ -159,7 +159,7 @@ def retrain(
     method, after = "retrained" if faq else "retrained without FAQ", holdout.baseline.compare(result, original.judging)
     provenance = (
         replace(converted.provenance, method=method, far_from_original=after.is_far)
-        .fitted_on(holdout.fingerprints)
+        .fitted_on(holdout.fingerprints, holdout.passages)
         .write(result)
     )
     if path:

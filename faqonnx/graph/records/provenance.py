@@ -38,6 +38,7 @@ class Provenance:
     source_bytes: int | None = None  # of the original's weights, which a crossbar may have widened since
     covers: list[str] = field(default_factory=list)  # digests of the maps that were joined into the one it was made for
     far_from_original: bool | None = None  # so far that the model is probably of no use; None if they were not compared
+    data_passages: str = ""  # of the text that it was fitted on; see data/passages.py
 
     def is_for(self, faultmap_sha256: str) -> bool:
         """Whether the model was converted for the map with this digest, or for one that it was joined into."""
@@ -51,12 +52,13 @@ class Provenance:
             return record.fitted_on([])
         return record
 
-    def fitted_on(self, fingerprints: Sequence[str]) -> "Provenance":
+    def fitted_on(self, fingerprints: Sequence[str], passages: Sequence[str] = ()) -> "Provenance":
         """Return the record with these samples added to those that the model was fitted on."""
         samples = dict.fromkeys([*self.data_samples.split(), *fingerprints])
         return replace(
             self,
             data_samples=" ".join(samples),
+            data_passages=" ".join(dict.fromkeys([*self.data_passages.split(), *passages])),
             data_sha256=SampleDigest(samples).hexdigest(),
             data_digest_version=_DATA_DIGEST_VERSION,
         )
@@ -79,9 +81,10 @@ def carry_provenance(source: Model, rewritten: Model) -> None:
 
 
 def fitted_samples(model: Model) -> set[str]:
-    """Return the fingerprints of all samples that the model was calibrated, trained or hardened on."""
+    """Return the fingerprints and passages of all samples that the model was calibrated, trained or hardened on."""
     record = Provenance.read(model)
-    return {*(record.data_samples.split() if record else ()), *(read_names(model, _FITTED_KEY) or ())}
+    marks = [*record.data_samples.split(), *record.data_passages.split()] if record else []
+    return {*marks, *(read_names(model, _FITTED_KEY) or ())}
 
 
 def record_fitted(model: Model, fingerprints: Sequence[str]) -> None:

@@ -139,7 +139,7 @@ def bottleneck(
             f"The training diverged: its loss went from {losses[0]:.3g} to {losses[-1]:.3g}. Lower --speed."
         )
     halves = export_halves(codec, teacher.interface, plain.model)
-    record_fitted(halves.tail, reserve.fingerprints)  # not in the head, which a device must store
+    record_fitted(halves.tail, reserve.fingerprints + reserve.passages)  # not in the head, which a device stores
     if folder:
         halves.save(folder, force=force)
     schedule.drop_checkpoint()
