@@ -18,7 +18,7 @@ from faqonnx.graph.weights.network import Network
 _CONSTANT_TRIALS = 5  # a zero point then has 40 bits to be known by
 _RECORD_LENGTHS = (1101, 5003)  # of trial metadata; they differ in their alignment too
 _WORD_REACH = 3  # the high bytes of a word may never have varied, although they can
-_MOST_REACH = 4096
+_TABLE_REACH, _TABLE_BYTES = 128, 48  # so many differing bytes within this reach are a table in a random order
 _BYTE_ORDERS: tuple[Literal["little", "big"], ...] = ("little", "big")
 _MOST_CHECKSUMS = 8  # unknown words, beyond which none is tried as a checksum
 
@@ -32,12 +32,14 @@ class Accounting:
         real, self._real = self._keys.main_region(trials.real).content, self._keys.align(trials.real)
         images = [trials.compile_with_record(length) for length in _RECORD_LENGTHS]
         mains = [self._keys.main_region(image).content for image in images]
-        if any(len(main) != len(real) for main in mains):
-            self._keys = replace(self._keys, tail=min(_common_tail(real, main) for main in mains))
+        if grown := [main for main in mains if len(main) > len(real)]:
+            self._keys = replace(self._keys, tail=_tail(real, grown))
         self._differing = np.any([self._keys.align(image).content != self._real.content for image in images], 0)
-        # A table that comes out in a random order differs in many bytes, but not in the same ones each time.
-        reach = int(np.clip(self._differing.sum(), _WORD_REACH, _MOST_REACH))
-        self._incidental = _widened(self._differing, reach) | ~self._real.present
+        # Such a table does not differ in the same bytes each time.
+        in_table = _counts(self._differing, _TABLE_REACH) >= _TABLE_BYTES
+        self._incidental = (
+            _widened(self._differing, _WORD_REACH) | _widened(in_table, _TABLE_REACH) | ~self._real.present
+        )
         self._values: dict[StoredValues, Array] = {}  # each with its bytes
         self._varied: tuple[str, ...] = ()
 
@@ -67,12 +69,7 @@ class Accounting:
         for number, variation in enumerate(variations(self._network)):
             if self._vary(variation, weight_bits, varying, must_explain=number == 0):
                 break
-        # A value whose place depends on the metadata cannot be read there.
-        moving = {stored: places for stored, places in self._values.items() if self._differing[places].any()}
-        self._values = {stored: places for stored, places in self._values.items() if stored not in moving}
         unknown, known = self._unknown(varying, weight_bits), self._value_bytes() | (weight_bits == 255)
-        for places in moving.values():
-            unknown[places] = True
         checksums = self._checksums(unknown, weight_bits)
         for checksum in checksums:
             unknown[checksum.place], known[checksum.place] = False, True
@@ -89,7 +86,7 @@ class Accounting:
             others=tuple(others),
             model_sha256=unvaried_digest(self._network.model, self._varied),
             constants=self._varied,
-            values=tuple(self._values),
+            values=tuple(replace(each, moves=bool(self._differing[at].any())) for each, at in self._values.items()),
             checksums=checksums,
             derived=pack_ranges(derived),
             incidental=pack_ranges(incidental),
@@ -158,12 +155,18 @@ class Accounting:
         return taken
 
 
-def _common_tail(one: Array, other: Array) -> int:
-    length = min(len(one), len(other))
-    return int(np.argmax(np.append(one[::-1][:length] != other[::-1][:length], True)))
+def _tail(real: Array, grown: list[Array]) -> int:
+    """Return how many bytes follow the place at which these images have grown: the split with the fewest mismatches."""
+    from_start = sum(each[: len(real)] != real for each in grown)
+    from_end = sum(each[-len(real) :] != real for each in grown)
+    return len(real) - int(np.argmin(np.cumsum(np.r_[0, from_start - from_end])))
+
+
+def _counts(mask: Array, reach: int) -> Array:
+    """Return, for each byte, how many within `reach` of it are set."""
+    sums = np.cumsum(np.pad(mask, (reach + 1, reach)), dtype=np.int32)
+    return np.asarray(sums[2 * reach + 1 :] - sums[: len(mask)])
 
 
 def _widened(mask: Array, reach: int) -> Array:
-    """Return the mask with all bytes set that lie within `reach` of one that is."""
-    counts = np.cumsum(np.pad(mask, (reach + 1, reach)), dtype=np.int32)
-    return np.asarray(counts[2 * reach + 1 :] > counts[: len(mask)])
+    return _counts(mask, reach) > 0

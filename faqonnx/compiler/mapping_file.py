@@ -66,7 +66,7 @@ def _lines(keys: dict[str, Any]) -> list[str]:
     """Return TOML. Its strings, numbers and arrays of them are written as in JSON. Empty keys are left out."""
     lines = []
     for key, value in keys.items():
-        if value in (None, "", ()):
+        if value in (None, "", ()) or value is False:
             continue
         if key == "address":
             lines.append(f"{key} = {value:#x}")

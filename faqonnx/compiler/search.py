@@ -144,10 +144,11 @@ class Search:
 
     def _note_zero_extension(self, name: str, found: Found) -> None:
         """Unsigned weights in wider words have high bytes that never vary. Like floats, those must read back as they are."""
+        if found.format.signed and found.format.encoding != "offset_binary":
+            return
         first, last = self._spans[name]
-        step = int(np.gcd.reduce(np.concatenate([run.addresses >> 3 for run in found.runs]) - first))
-        is_signed = found.format.signed and found.format.encoding != "offset_binary"
-        if not is_signed and step in (2, 4) and not self._varying[first + 1 : last : step].any():
+        step = int(np.gcd.reduce([np.gcd.reduce((run.addresses >> 3) - first) for run in found.runs]))
+        if step in (2, 4) and not self._varying[first + 1 : last : step].any():
             span = [max(first - step + 1, 0), last + step]
             self._file.rules[name].setdefault("floats", span)
 

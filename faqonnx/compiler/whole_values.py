@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from faqonnx.base.weight import Array
 from faqonnx.chip.mapping.image_keys import Form, StoredValues
@@ -17,14 +18,15 @@ class ValueIndex:
     """The words of the image that include one of the `open_bytes`, sorted by a hash of their values in some trials."""
 
     def __init__(self, trials: Trials, numbers: Sequence[int], open_bytes: Array) -> None:
-        self._trials, self._numbers, self._open = trials, numbers, np.flatnonzero(open_bytes)
+        self._trials, self._numbers, self._open = trials, numbers, open_bytes > 0
+        self._may_hold_words = len(open_bytes) >= 8 and open_bytes.any()
         self._by_size: dict[int, tuple[Array, Array]] = {}
 
     def find(self, of: str, form: Form, values: Sequence[Array], dtypes: Sequence[str]) -> list[StoredValues]:
         """Return each whole copy, in any of these types. `values` has an array for each of the trials."""
         found: list[StoredValues] = []
         taken = np.zeros(0, np.int64)
-        for dtype in dtypes:
+        for dtype in dtypes if self._may_hold_words else ():
             hashes, starts = self._words(np.dtype(dtype).itemsize)
             wanted = _hashes(as_bytes(each, dtype) for each in values)
             first, end = np.searchsorted(hashes, wanted), np.searchsorted(hashes, wanted, "right")
@@ -40,10 +42,9 @@ class ValueIndex:
 
     def _words(self, size: int) -> tuple[Array, Array]:
         if size not in self._by_size:
-            length = self._trials.image_size
-            starts = np.unique((self._open[:, None] - np.arange(size)).clip(0, length - size))
-            places = starts[:, None] + np.arange(size)
-            hashes = _hashes(self._trials.read(trial, slice(0, length))[places] for trial in self._numbers)
+            starts = np.flatnonzero(sliding_window_view(self._open, size).any(1))
+            images = (self._trials.read(trial, slice(0, len(self._open))) for trial in self._numbers)
+            hashes = _hashes(sliding_window_view(image, size)[starts] for image in images)
             order = np.argsort(hashes)
             self._by_size[size] = hashes[order], starts[order]
         return self._by_size[size]

@@ -126,6 +126,9 @@ class Model:
         if tensor.data_location == TensorProto.EXTERNAL:
             self.external_data.write(tensor, iter([raw]))
             return
+        if tensor.float_data and tensor.data_type == TensorProto.FLOAT:  # so each value keeps its place in the file
+            tensor.float_data[:] = values.ravel().tolist()
+            return
         for field in _VALUE_FIELDS:
             tensor.ClearField(field)
         tensor.raw_data = bytes(raw)

@@ -1,11 +1,13 @@
 """Whether an image is the model's own in all but the weights: its address, its length, and each other byte."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from faqonnx.base.errors import listing
 from faqonnx.base.weight import Array
 from faqonnx.chip.compiled import CompiledImage, Region
-from faqonnx.chip.mapping.image_keys import ImageKeys, fixed_digest, unpack_ranges
+from faqonnx.chip.mapping.image_keys import ImageKeys, RegionKeys, StoredValues, fixed_digest, unpack_ranges
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement
 from faqonnx.compiler.values import ModelValues, unvaried_digest
@@ -15,6 +17,7 @@ from faqonnx.release.checks import Check
 _REST = "rest of the image is the model's"
 _COMPILE = "add --compile, to compare the image with a new one"
 _LEAST_TAIL = 4  # bytes; fewer could match by chance
+_SHIFTS = range(-128, 129)  # by which alignment may move what lies beside the metadata
 _ROOM_FOR_ENTRY = 128  # the bytes that a file format may spend on an entry of metadata, besides its text
 
 
@@ -52,9 +55,24 @@ def check_learned(image: CompiledImage, keys: ImageKeys, network: Network, weigh
         return [length, values]
     incidental = unpack_ranges(keys.incidental, len(weight_bits))
     rest_bits = np.where(value_bytes | incidental, np.uint8(0), ~weight_bits)
+    unvarying = incidental | (rest_bits == 255) & ~unpack_ranges(keys.derived, len(weight_bits))
+    # A file may leave out another memory, if nothing in that varies with the model.
+    regions = [
+        (region, part)
+        for region, part in keys.regions
+        if region is keys or aligned.present[part].any() or not unvarying[part].all()
+    ]
     if image.rebuilt:
-        return [length, values, _check_rebuilt(aligned, keys.align(image.rebuilt), rest_bits)]
-    return [length, values, _check_fixed(aligned, keys, network, rest_bits, incidental)]
+        wanted = np.zeros_like(rest_bits)
+        for _, part in regions:
+            wanted[part] = rest_bits[part]
+        return [length, values, _check_rebuilt(aligned, keys.align(image.rebuilt), wanted)]
+    rest = _check_fixed(aligned, keys, regions, network, rest_bits)
+    elsewhere = sum(int(region.present.sum()) for region in image.regions) - int(aligned.present.sum())
+    elsewhere -= len(keys.main_region(image).content) - keys.length
+    if rest.passed and elsewhere > 0:
+        rest = replace(rest, figure=f"{rest.figure}; {elsewhere:,} for other memories are no part of the learned image")
+    return [length, values, rest]
 
 
 def check_unlearned(image: CompiledImage, mapping: Mapping, placed: dict[str, Placement], weight_bits: Array) -> Check:
@@ -106,15 +124,23 @@ def _check_length(image: CompiledImage, keys: ImageKeys, network: Network) -> Ch
 
 def _check_values(image: Region, keys: ImageKeys, network: Network) -> tuple[Check, Array]:
     """Also return whether each byte is part of a value."""
-    model, value_bytes, wrong = ModelValues(network), np.zeros(len(image.content), bool), []
-    for stored in keys.values:
-        # A model that lacks the tensor is not the one that was learned, which the check of the rest reports.
-        if (expected := model.bytes_of(stored)) is not None:
-            places = stored.places(len(expected)).clip(0, len(value_bytes) - 1)
-            value_bytes[places] = True
-            if not (image.present[places].all() and np.array_equal(image.content[places], expected)):
-                what = stored.of if stored.form == "constant" else f"{stored.of} ({stored.form.replace('_', ' ')})"
-                wrong.append(what)
+    model, value_bytes = ModelValues(network), np.zeros(len(image.content), bool)
+    # A model that lacks a tensor is not the one that was learned, which the check of the rest reports.
+    expected = {stored: each for stored in keys.values if (each := model.bytes_of(stored)) is not None}
+
+    def is_there(stored: StoredValues, shift: int) -> bool:
+        places = (stored.places(len(expected[stored])) + shift).clip(0, len(value_bytes) - 1)
+        return bool(image.present[places].all()) and np.array_equal(image.content[places], expected[stored])
+
+    moving = [stored for stored in expected if stored.moves]
+    shift = next((shift for shift in _SHIFTS if all(is_there(stored, shift) for stored in moving)), 0)
+    wrong = [
+        stored.of if stored.form == "constant" else f"{stored.of} ({stored.form.replace('_', ' ')})"
+        for stored in expected
+        if not is_there(stored, shift * stored.moves)
+    ]
+    for stored, values in expected.items():
+        value_bytes[stored.places(len(values)).clip(0, len(value_bytes) - 1)] = True
     for checksum in keys.checksums:
         value_bytes[checksum.place] = True
         wrong += [] if checksum.holds(image.content) else ["checksum"]
@@ -123,7 +149,9 @@ def _check_values(image: Region, keys: ImageKeys, network: Network) -> tuple[Che
     return _compared("image holds the scales and biases", figure, "none may differ", problem), value_bytes
 
 
-def _check_fixed(image: Region, keys: ImageKeys, network: Network, rest_bits: Array, incidental: Array) -> Check:
+def _check_fixed(
+    image: Region, keys: ImageKeys, regions: list[tuple[RegionKeys, slice]], network: Network, rest_bits: Array
+) -> Check:
     """The bytes that never varied must be as they were. Those that vary in an unknown way cannot be compared."""
     if unvaried_digest(network.model, keys.constants) != keys.model_sha256:
         problem = (
@@ -131,16 +159,9 @@ def _check_fixed(image: Region, keys: ImageKeys, network: Network, rest_bits: Ar
             f" image is not known. Learn it again from this model's original, or {_COMPILE}"
         )
         return undecided(_REST, "not known for this model", problem)
-    derived = unpack_ranges(keys.derived, len(rest_bits))
+    derived, incidental = (unpack_ranges(each, len(rest_bits)) for each in (keys.derived, keys.incidental))
     fixed_bits, compared = np.where(derived, np.uint8(0), rest_bits), 0
-    for region, part in keys.regions:
-        # A file may leave out another memory, if nothing in that depends on the model's weights or constants.
-        if (
-            region is not keys
-            and not image.present[part].any()
-            and (incidental[part] | (fixed_bits[part] == 255)).all()
-        ):
-            continue
+    for region, part in regions:
         is_whole = (image.present[part] | incidental[part]).all()
         if not is_whole or fixed_digest(image.content[part], fixed_bits[part]) != region.sha256:
             where = "" if region.address is None else f" at {region.address:#x}"

@@ -26,6 +26,7 @@ class StoredValues:
     dtype: str  # as numpy names it
     start: int  # the byte of the image at which the first value lies
     steps: str = ""  # the bytes from each value to the next, packed, unless they simply follow one another
+    moves: bool = False  # with all others that do, by the padding that the length of the metadata needs
 
     def __post_init__(self) -> None:
         with blame(f"dtype = {self.dtype} is not valid", "Learn the mapping again.", TypeError, ValueError):
