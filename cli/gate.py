@@ -18,8 +18,8 @@ from .output import EXIT_CODES, present, progress_bar, say
 @options.hardware(fallback="as the config says, or tpu")
 @options.protect_budget
 @options.unknown_faults
-@click.option("--image", type=options.FILE, help="The compiled file that ships: raw, Intel HEX or ELF.")
-@options.section
+@click.option("--image", type=options.FILE, help="The compiled file that ships: raw, Intel HEX, S-records or ELF.")
+@options.compiler("Compile the model again, and compare the image with that. No shell runs it.", required=False)
 @click.option("--reference", type=options.FILE, metavar="ORIGINAL", help="The model before conversion.")
 @options.data("Samples to judge by", required=False)
 @options.classes

@@ -1,7 +1,10 @@
 """With a learned mapping, the gate passes the compiler's image of an artifact, and no other."""
 
+import runpy
 import struct
+import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -25,6 +28,7 @@ from compilers import (
 )
 
 from faqonnx import FaultMap, InputError, convert, gate, generate_faultmap, learn_mapping
+from faqonnx.compiler.command import Compiler
 
 CHIP = generate_faultmap(0.04, 0)
 
@@ -138,6 +142,7 @@ def test_bytes_that_follow_from_the_model_in_no_known_form_never_pass_unseen(dep
     fresh, stale = with_extra(inverses)(artifact), plain(artifact) + inverses(*split_tensors(cnn()))
     assert [judge(image).status for image in (fresh, stale)] == ["undecided", "undecided"]
     assert "--compile" in judge(fresh).problems
+    assert [judge(image, compile=COMMAND).status for image in (fresh, stale)] == ["passed", "failed"]
 
 
 @pytest.mark.parametrize("footer", [b"", FOOTER])
@@ -202,3 +207,18 @@ def unsigned_cnn():
 def test_a_small_layers_copy_in_an_unknown_form_is_not_taken_for_sums(deploy):
     with pytest.raises(InputError, match="second copy of stem"):
         deploy(with_extra(lambda weights, constants: weights[0].ravel() * 3))
+
+
+def test_a_mapping_of_version_2_proves_no_image_and_its_artifacts_outlive_it(monkeypatch, tmp_path):
+    stored = Path(__file__).parents[1] / "stored/c42f381"
+    model, chip, image = stored / "learned.onnx", stored / "chips/b.npz", stored / "learned.bin"
+    verdict = gate(model, chip, mapping=stored / "learned.toml", image=image)
+    assert (verdict.status, "Learn it again" in verdict.problems) == ("undecided", True)
+
+    def run(self, arguments, log):
+        monkeypatch.setattr(sys, "argv", arguments)
+        runpy.run_path(stored / "compile.py")
+
+    monkeypatch.setattr(Compiler, "_run", run)
+    mapping = learn_mapping(stored / "model.onnx", COMMAND, tmp_path / "learned.toml", weights_only=True).mapping
+    assert gate(model, chip, mapping=mapping, image=image).passed

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 from builders import cnn, codes_of
-from compilers import ADDRESS, CODE, SECTION, elf, intel_hex, s_records
+from compilers import ADDRESS, CODE, COMMAND, SECTION, elf, install, intel_hex, s_records
 
 from faqonnx import FaultMap, InputError, Mapping, convert, gate, generate_faultmap
 
@@ -50,6 +50,13 @@ def test_an_image_of_only_weights_passes_and_other_bytes_are_never_taken_on_trus
     assert problem in judge(with_trailer, WEIGHTS + 3).problems
 
 
+def test_other_bytes_are_proved_by_compiling_again(judge, monkeypatch):
+    install(monkeypatch, lambda model: compiled(model) + TRAILER)
+    trailers = [TRAILER, TRAILER[:-1], b"\1" + TRAILER[1:]]
+    statuses = [judge(lambda image, end=end: image + end, compile=COMMAND).status for end in trailers]
+    assert statuses == ["passed", "failed", "failed"]
+
+
 def test_a_load_address_must_be_the_one_that_the_mapping_gives(judge):
     keys = Mapping.load("linear").keys
     stated = Mapping.from_keys("linear", keys | {"image": {"address": 0x100}})
@@ -73,6 +80,8 @@ def test_an_image_of_another_model_or_layout_or_one_that_is_cut_short_fails(judg
     ("edit", "options", "cause"),
     [
         (bytes, {"mapping": "tpu"}, "take turns"),
+        (bytes, {"section": ".rodata"}, "no ELF file"),
+        (bytes, {"image": None, "compile": COMMAND}, "no effect"),
         (lambda image: image + bytes(1 << 16), {}, "covers only"),
         (lambda _: b"", {}, "spans 0 bytes"),
         (lambda image: intel_hex(image)[:-13], {}, "cut short"),
