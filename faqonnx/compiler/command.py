@@ -14,6 +14,7 @@ from faqonnx.base.errors import InputError, blame
 from faqonnx.chip.compiled import CompiledImage
 from faqonnx.graph.model import Model
 
+DEFAULT_TIMEOUT = 600  # seconds
 _SHOWN_BYTES = 2000  # of the end of a failed compiler's output
 _REMEDY = "Give a command such as 'compiler {model} -o {image}'."
 

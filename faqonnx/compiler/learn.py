@@ -15,7 +15,7 @@ from faqonnx.base.weight import structure_digest
 from faqonnx.chip.mapping.layout import Layout
 from faqonnx.chip.mapping.mapping import FORMAT_VERSION, Mapping
 from faqonnx.compiler.accounting import Accounting
-from faqonnx.compiler.command import Compiler
+from faqonnx.compiler.command import DEFAULT_TIMEOUT, Compiler
 from faqonnx.compiler.mapping_file import MappingFile
 from faqonnx.compiler.search import Search, bits_needed
 from faqonnx.compiler.trials import Trials
@@ -53,7 +53,7 @@ def learn_mapping(
     weights_only: bool = False,
     base: int = 0,
     bits: int | None = None,
-    timeout: float = 600,
+    timeout: float = DEFAULT_TIMEOUT,
     force: bool = False,
     progress: Progress = silent,
 ) -> Learning:

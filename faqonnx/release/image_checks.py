@@ -13,7 +13,7 @@ from faqonnx.chip.mapping.image import BufferImage
 from faqonnx.chip.mapping.image_keys import ImageKeys
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement, take_turns
-from faqonnx.compiler.command import Compiler
+from faqonnx.compiler.command import DEFAULT_TIMEOUT, Compiler
 from faqonnx.graph.model import Model
 from faqonnx.graph.weights.network import Network
 from faqonnx.release.checks import Check
@@ -24,6 +24,8 @@ def load_image(
     image: PathLike | None, model: Model, mapping: Mapping, *, section: str | None, compile: str | None, timeout: float
 ) -> CompiledImage | None:
     """Read the image that is to be judged. With `compile`, also compile the model again, to compare the two."""
+    if compile is None and timeout != DEFAULT_TIMEOUT:
+        raise InputError("--timeout has no effect without a compiler. Add --compile.")
     if image is None:
         if section or compile:
             raise InputError(f"{'--section' if section else '--compile'} has no effect without an image. Add --image.")

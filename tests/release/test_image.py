@@ -81,6 +81,7 @@ def test_an_image_of_another_model_or_layout_or_one_that_is_cut_short_fails(judg
     [
         (bytes, {"mapping": "tpu"}, "take turns"),
         (bytes, {"section": ".rodata"}, "no ELF file"),
+        (bytes, {"timeout": 5}, "no effect"),
         (bytes, {"image": None, "compile": COMMAND}, "no effect"),
         (lambda image: image + bytes(1 << 16), {}, "covers only"),
         (lambda _: b"", {}, "spans 0 bytes"),
