@@ -144,7 +144,7 @@ def test_weights_meet_the_bits_that_they_lie_in(keys, bits, expected):
         ('addresses = "a.npz"\nprotected = true', "no effect on protected"),
         ('bits = 4\npack = "low_first"\n[[layers]]\nmatch = "a"\naddresses = "a.npz"', "`pack` has no effect"),
         ('copies = [0, 8]\n[[layers]]\nmatch = "a"\naddresses = "a.npz"', "`copies` has no effect"),
-        ("version = 3", "version 3"),
+        ("version = 4", "version 4"),
         ("order = [", "Cannot read the mapping"),
         ("base = " + "[" * 5000, "Cannot read the mapping"),
     ],
