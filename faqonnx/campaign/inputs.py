@@ -71,7 +71,7 @@ class CampaignInputs:
             stream = _first_samples(self.dataset.batches(signature, size), count)
         else:
             stream = self.dataset.spread_batches(signature, self._data_size, count, size)
-        return refuse_fitted(stream, fitted_samples(self.worker.model), self.dataset.name)
+        return refuse_fitted(stream, fitted_samples(self.worker.model), self.dataset.name, signature.tokens)
 
     @cached_property
     def _data_size(self) -> DataSize:

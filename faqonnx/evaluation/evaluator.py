@@ -29,8 +29,12 @@ _KEPT_BYTES = 1 << 28  # of the reference's outputs; beyond that it runs again
 class Runner(Protocol):
     """A session, or something that runs like one."""
 
-    signature: Signature
-    fitted: set[str]  # the fingerprints of samples that must not judge it
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def fitted(self) -> set[str]:
+        """The fingerprints of the samples that must not judge it."""
 
     def run(self, inputs: dict[str, Array], /) -> list[Array]: ...
 

@@ -20,12 +20,18 @@ class Figure:
     form: str = PERCENT  # how a value is written
     constant: float | None = None  # the best that a model could reach on this data by ignoring its input
     worse: Literal["lower", "higher", "either"] = "lower"  # of a user's own figure, that is not known
-    doubt: str = ""  # if no limit on it may pass a model, a clause that says why
+    # Two clauses that say why a limit on it cannot pass a model, though it can fail one.
+    guess: str = ""  # it rests on a meaning that was guessed, so the limit is never shown to hold
+    blind_spot: str = ""  # it is true, but a ruined model may meet it too, so a pass takes another limit as well
     outputs: tuple[str, ...] | None = None  # those that it reads, if not all of its task's `judged_outputs`
 
     @property
     def value(self) -> float:
         return self.estimate.value
+
+    @property
+    def why_no_pass(self) -> str:
+        return self.guess or self.blind_spot
 
     def points_lost(self, value: float) -> float:
         """How much worse `value` is: in points if higher is better, and otherwise in percent of this figure."""
@@ -58,7 +64,7 @@ def against_original(ours: Figure, original: Estimate, points_lost: Estimate) ->
             estimate=points_lost,
             form="{:.2f} points",
             worse="higher",
-            doubt=ours.doubt,
+            guess=ours.guess,
             outputs=ours.outputs,
             constant=None if ours.constant is None else 100 * (original.value - ours.constant),
         ),

@@ -260,7 +260,7 @@ def _entries(
     converting = replace(settings, limits=Limits()), chips.options, binner.method, digests | {"data": None}
     # The original's figures also show whatever else has a say in how the data is read.
     original = chips.fault_free.figures.values() if chips.fault_free else ()
-    figures = [(each.name, each.value, each.doubt) for each in original]
+    figures = [(each.name, each.value, each.why_no_pass) for each in original]
     recipe, judging = identity(converting), identity(settings, digests, data_files, figures, binner.compiler)
     entries, stems = {}, {file_stem(chip.row.chip).casefold() for chip in tested if not chip.row.error}
     for place, chip in enumerate(tested):

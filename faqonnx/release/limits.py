@@ -111,19 +111,19 @@ class Limits(Options):
     def judged_outputs(self, scores: "Scores") -> set[str]:
         """Return the outputs that are read by a limit that can pass the model."""
         figures = [scores.figures[each.figure] for each in self._fitted_to(scores)]
-        judging = [each for each in figures if not each.doubt and not each.name.startswith("reference_")]
+        judging = [each for each in figures if not each.why_no_pass and not each.name.startswith("reference_")]
         return {name for each in judging for name in each.outputs or scores.task.judged_outputs}
 
     def _fitted_to(self, scores: "Scores") -> list[Requirement]:
         return [each.fitted_to(scores.figures, scores.task.name) for each in self.requirements]
 
     def _check_task_is_known(self, scores: "Scores") -> list[Check]:
-        """Limits on plain numbers can fail a model whose task is unknown, but they cannot pass it."""
-        limited = [each.figure for each in self._fitted_to(scores) if not each.figure.startswith("reference_")]
-        doubts = [scores.figures[name].doubt for name in limited]
-        if not doubts or not all(doubts):
-            return []
-        return [Check("task", passed=False, figure="unknown", limit="known", undecided=True, problem=doubts[0])]
+        """No limit is shown to hold on a guess, and limits that all have a blind spot do not add up to a pass."""
+        limited = [scores.figures[each.figure] for each in self._fitted_to(scores)]
+        problems = [figure.guess for figure in limited if figure.guess]
+        if all(figure.blind_spot for figure in limited if not figure.name.startswith("reference_")):
+            problems += [figure.blind_spot for figure in limited if figure.blind_spot]
+        return [Check("task", False, "unknown", "known", undecided=True, problem=each) for each in problems[:1]]
 
     def _check_beats_constant(self, scores: "Scores", confidence: float) -> list[Check]:
         """If a model that ignores its input would meet every limit, then meeting them shows nothing by itself."""

@@ -47,7 +47,7 @@ class Requirement:
         """Return this limit with the name of its figure as the task spells it, or refuse a limit that does not fit."""
         names = {"accuracy": "top1"} | {name.lower(): name for name in figures}
         figure = figures.get(self.figure) or figures.get(names.get(self.figure.lower().replace("-", "_"), ""))
-        if figure is None and (doubt := next((each.doubt for each in figures.values() if each.doubt), "")):
+        if figure is None and (doubt := next((each.why_no_pass for each in figures.values() if each.why_no_pass), "")):
             raise InputError(f"{self.written} cannot be judged, since {doubt}.")
         if figure is None:
             needs = f" It needs {self.needs}." if self.needs else " Other figures may need labels or --reference."

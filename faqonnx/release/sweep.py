@@ -189,8 +189,8 @@ def _require_sensitive(fault_free: Scores, max_drop: float) -> None:
     """Refuse a sweep in which a ruined model would stay within the drop."""
     headline = fault_free.headline
     fault_free.task.require_something_to_lose(fault_free.measurements)
-    if headline.doubt:
-        raise InputError(f"The sweep has no figure to follow: {headline.doubt}.")
+    if headline.why_no_pass:
+        raise InputError(f"The sweep has no figure to follow: {headline.why_no_pass}.")
     if headline.constant is not None and headline.points_lost(headline.constant) <= max_drop:
         raise InputError(
             f"{fault_free.task.data_name} cannot judge the model: a ruined model that gives one answer for every sample"

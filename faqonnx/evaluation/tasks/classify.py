@@ -81,7 +81,7 @@ class Classification(Task):
             figures.append(
                 Figure("agreement", "Agreement", "agreement", meaning, estimates.share(agreement), constant=commonest)
             )
-        of_first_output = [replace(figure, outputs=(self.judged_outputs[0],), doubt=self._doubt) for figure in figures]
+        of_first_output = [replace(figure, outputs=(self.judged_outputs[0],), guess=self._doubt) for figure in figures]
         return of_first_output + likeness_figures(measurements, self._vectors)
 
     def _by_labels(self, measurements: Measurements) -> list[Figure]:

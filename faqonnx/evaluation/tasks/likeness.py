@@ -72,7 +72,7 @@ def likeness_figures(measurements: Measurements, vectors: Sequence[str]) -> list
             estimate=estimates.lowest([estimates.mean(cosines, ends=(-1, 1)) for cosines, *_ in outputs]),
             form="{:.5f}",
             constant=constant_cosine,
-            doubt="" if vectors else "the cosine of one value is only its sign. Limit sqnr_db instead",
+            blind_spot="" if vectors else "the cosine of one value is only its sign. Limit sqnr_db instead",
             outputs=tuple(vectors),
         ),
         Figure(

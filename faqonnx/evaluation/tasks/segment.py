@@ -105,7 +105,7 @@ class Segmentation(Task):
                 f"The overlap of each class's pixels with {truth} ones, over their union, averaged over the classes."
             )
             means, constant = _mean_ious(*sides, all_known=not self._names_classes), _constant_miou(sides[0])
-            figures.append(Figure("miou", label, "mIoU", meaning, means.mean(0), constant=constant, doubt=doubt))
+            figures.append(Figure("miou", label, "mIoU", meaning, means.mean(0), constant=constant, guess=doubt))
             if len(sides) > 1:
                 figures += against_original(figures[0], means.mean(1), means.points_lost(before=1, after=0))
         if by_reference is not None:
@@ -114,7 +114,7 @@ class Segmentation(Task):
             commonest = areas.max() / max(areas.sum(), 1)
             figures.append(Figure("agreement", "Pixel agreement", "agreement", meaning, agreement, constant=commonest))
         of_masks = [
-            replace(each, outputs=(self.judged_outputs[0],), doubt=self._doubt or each.doubt) for each in figures
+            replace(each, outputs=(self.judged_outputs[0],), guess=self._doubt or each.guess) for each in figures
         ]
         return of_masks + likeness_figures(measurements, self._vectors)
 

@@ -112,12 +112,14 @@ class Detection(Task):
         counts = measurements.get("counts", np.zeros((0, 3), int))
         figures = [*against_reference(counts, options), *by_labels]
         if not head.masks:
-            return [replace(figure, doubt=doubt) for figure in figures]
-        figures = [replace(figure, doubt=doubt or _MASKS_UNJUDGED) for figure in figures]
+            return [replace(figure, guess=doubt) for figure in figures]
+        figures = [replace(figure, guess=doubt, blind_spot=_MASKS_UNJUDGED) for figure in figures]
         if counts[:, 2].any():
             f1 = against_reference(np.column_stack([measurements["masks"], counts[:, 1:]]), options)[0]
             meaning = f"As box F1, but a box is shared only if its mask overlaps the original's by {MASK_IOU:g} too."
-            figures.append(replace(f1, name="mask_f1", label="Mask F1", title="mask F1", meaning=meaning, doubt=doubt))
+            figures.append(
+                replace(f1, name="mask_f1", label="Mask F1", title="mask F1", meaning=meaning, blind_spot="")
+            )
         return figures
 
     def closeness(self, measurements: Measurements) -> Closeness:

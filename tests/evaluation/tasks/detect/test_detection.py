@@ -251,7 +251,7 @@ def test_coco_ids_are_matched_with_eighty_classes():
     model, pixels = replaying(*repeated([padded(CORNERS, SCORES, [0, 11, 79])]))
     result = faqonnx.evaluate(model, labelled(pixels, classes=[1, 13, 90]))
     assert result.figures["map"] == pytest.approx(1)
-    assert "--label-numbering to-coco80" in result.scores.figures["map"].doubt
+    assert "--label-numbering to-coco80" in result.scores.figures["map"].guess
 
 
 def test_bounds_count_pictures_where_their_boxes_go_together():

@@ -187,7 +187,7 @@ def test_a_config_beside_the_original_tells_softmax_from_sigmoid(squares, tmp_pa
     def doubt():
         result = faqonnx.evaluate(model, squares[0], reference=tmp_path / "model.onnx", preprocess="unit")
         assert result.scores.measurements["counts"][:, 2].tolist() == [1] * 12
-        return result.scores.figures["box_f1"].doubt
+        return result.scores.figures["box_f1"].guess
 
     assert "--head detr" in doubt()
     (tmp_path / "config.json").write_text('{"id2label": {"0": "cat", "1": "dog"}}')
