@@ -4,13 +4,14 @@ For most layers the graph shows that. A layer behind a branch or another choice 
 weights are mirrored, and the judged outputs must change.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from faqonnx.base.weight import Array
 from faqonnx.data.signature import Signature
+from faqonnx.graph.flow import downstream
 from faqonnx.graph.influence import Influence, Tensor
 from faqonnx.graph.model import Model
 from faqonnx.graph.scope import Scope
@@ -38,21 +39,34 @@ def find_coverage(model: Model, outputs: Collection[str], differ: Callable[[Sess
     results = {tensor for layer in layers for tensor in _results(layer)}
 
     reaching = influence.sources(influence.outputs([*outputs, *caches]))  # a cache may come back in the next step
-    cut_off = influence.sources(influence.parts_that_miss(outputs, others), given=results)
+    cut_off = influence.partly_read(outputs, others, results)
     unread = {layer.name for layer in layers if not _results(layer) & reaching or _results(layer) & cut_off}
 
-    judged = influence.sources(influence.outputs(outputs), sure=True)
-    waiting = [layer for layer in layers if layer.name not in unread and not _results(layer) & judged]
+    # A state that is fed from outside may be zeros throughout, and the weights that it meets then do nothing.
+    may_take_a_state = len(signature.inputs) > 1 and not signature.tokens
+    after_layers = downstream(network.scope, [name for _, name in results])
+    may_idle = {
+        layer.name
+        for layer in layers
+        if layer.operand.is_recurrent or (may_take_a_state and layer.activation not in after_layers)
+    }
+
+    def shown_by(tensors: Iterable[Tensor]) -> set[str]:
+        sure = influence.sources(tensors, sure=True)
+        return {layer.name for layer in layers if _results(layer) & sure} - may_idle - unread
+
+    judged = shown_by(influence.outputs(outputs))
+    waiting = [layer for layer in layers if layer.name not in judged | unread]
     in_doubt = {layer.name for layer in waiting}
     unchanged = _mirrored(model, in_doubt, []) if waiting else None
     while unchanged and waiting:
         last = waiting.pop()  # whatever surely feeds it needs no trial of its own
         if differ(unchanged, _mirrored(model, in_doubt, [last])):
-            judged |= influence.sources(_results(last), sure=True)
-            waiting = [layer for layer in waiting if not _results(layer) & judged]
+            judged |= {last.name, *shown_by(_results(last))}
+            waiting = [layer for layer in waiting if layer.name not in judged]
         elif waiting and not differ(unchanged, _mirrored(model, in_doubt, waiting)):
             break
-    return Coverage(judged={layer.name for layer in layers if _results(layer) & judged} - unread, unread=unread)
+    return Coverage(judged=judged, unread=unread)
 
 
 def _influence(root: Scope, signature: Signature) -> Influence:

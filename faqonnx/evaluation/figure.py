@@ -1,6 +1,6 @@
 """A figure: one named number that says how good a model's outputs are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from faqonnx.evaluation.estimates import Estimate
@@ -24,6 +24,7 @@ class Figure:
     guess: str = ""  # it rests on a meaning that was guessed, so the limit is never shown to hold
     blind_spot: str = ""  # it is true, but a ruined model may meet it too, so a pass takes another limit as well
     outputs: tuple[str, ...] | None = None  # those that it reads, if not all of its task's `judged_outputs`
+    constants: dict[str, float] = field(default_factory=dict)  # `constant` for each output, if it is their lowest
 
     @property
     def value(self) -> float:

@@ -14,6 +14,12 @@ from faqonnx.graph.scope import Scope, attribute, input_name
 Tensor = tuple[Scope, str]  # the scope that defines it, and its name
 
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Hardmax", "Sign", "Floor")
+_MAY_GIVE_ZERO = (
+    "Relu",
+    "Clip",
+    "HardSigmoid",
+    "ThresholdedRelu",
+)  # so a product with their output may hide the other factor
 _INDEX_TYPES = (TensorProto.BOOL, TensorProto.INT64)
 _KEEP_ALL_INPUTS = ("Add", "Sub", "Sum", "Concat")  # no value of one input hides another
 _TAKE_A_PART = ("Split", "Slice", "Gather")
@@ -51,31 +57,30 @@ class Influence:
                     pending += self._sure_inputs(scope, node) if sure else _inputs(scope, node, name)
         return found
 
-    def parts_that_miss(self, outputs: Collection[str], others: Collection[str]) -> list[Tensor]:
-        """Return the parts that are cut from a tensor for the `others` alone, if only parts of it reach the `outputs`."""
-        reaching, missing = self.sources(self.outputs(outputs)), []
-        for scope, name in self.sources(self.outputs(others)) - reaching:
-            node = scope.producers.get(name)
-            if (
-                node is None
-                or node.op_type not in _TAKE_A_PART
-                or (scope.home(node.input[0]), node.input[0]) not in reaching
-            ):
-                continue
-            users = [
-                use.node
-                for use in scope.users(node.input[0])
-                if use.node is None or any((use.scope, output) in reaching for output in use.node.output)
-            ]
-            if all(user and (user.op_type in _TAKE_A_PART or traits(user).reads_only_shape) for user in users):
-                missing.append((scope, name))
-        return missing
+    def partly_read(self, outputs: Collection[str], others: Collection[str], layers: Collection[Tensor]) -> set[Tensor]:
+        """Return the results of `layers` that go into a tensor of which the `outputs` get only a part, and `others` more.
+
+        A sum spreads each of its terms over all parts, as a residual stream does, so the search ends there.
+        """
+        reaching = self.sources(self.outputs(outputs))
+        feeding = self.sources(self.outputs(others), given={*layers, *reaching})
+        cut = [
+            tensor
+            for tensor in (feeding & reaching).difference(self.outputs(outputs))
+            if _only_parts_reach(tensor, reaching)
+        ]
+        sums = {
+            (scope, node.output[0])
+            for scope, node in self._root.walk()
+            if node.op_type == "Add" and self._varying.issuperset(_inputs(scope, node, node.output[0]))
+        }
+        return self.sources(cut, given={*layers, *sums}).intersection(layers)
 
     def _classify_outputs(self, scope: Scope, node: NodeProto) -> None:
         row = traits(node)
         has_weights = any(scope.is_constant(input_name(node, operand.slot)) for operand in row.weights)
         makes_indices = node.op_type == "Cast" and attribute(node, "to") in _INDEX_TYPES
-        decides = row.chooses or node.op_type in _TESTS or makes_indices
+        decides = row.chooses or node.op_type in (*_TESTS, *_MAY_GIVE_ZERO) or makes_indices
         for name in filter(None, node.output):
             inputs = list(_inputs(scope, node, name))
             if not self._varying.isdisjoint(inputs):
@@ -89,6 +94,23 @@ class Influence:
         inputs = list(_inputs(scope, node, node.output[0]))
         selectors = self._selectors.intersection(inputs)
         return [each for each in inputs if node.op_type in _KEEP_ALL_INPUTS or selectors <= {each}]
+
+
+def _only_parts_reach(tensor: Tensor, reaching: set[Tensor]) -> bool:
+    scope, name = tensor
+    users = [
+        use.node
+        for use in scope.users(name)
+        if use.node
+        and not traits(use.node).reads_only_shape
+        and any((use.scope, output) in reaching for output in use.node.output)
+    ]
+    return bool(users) and all(
+        user.op_type in _TAKE_A_PART
+        and user.input[0] == name
+        and not (user.output[1:] and all((scope, each) in reaching for each in user.output))
+        for user in users
+    )
 
 
 def _inputs(scope: Scope, node: NodeProto, output: str) -> Iterator[Tensor]:

@@ -77,20 +77,22 @@ def check_outputs(
 ) -> list[Check]:
     """Check the limits on each of the evaluator's `draws`, and that those limits cover every layer on the chip."""
     checks = worst_of([[_of_branch(check, each.branch) for check in settings.limits.check(each)] for each in draws])
-    if outputs := settings.limits.judged_outputs(draws[0]):  # without any, a check is undecided already
+    outputs = settings.limits.judged_outputs(draws[0])
+    if outputs or (settings.limits.requirements and all(check.passed for check in checks)):
         checks.append(check_coverage(evaluator, outputs, list(chip.place(network.weights))))
     return checks
 
 
 def check_coverage(evaluator: "Evaluator", outputs: set[str], layers: list[str]) -> Check:
     """Check that each of these layers ran on the data, and had a say in the judged `outputs`."""
-    coverage, judged = evaluator.coverage(outputs), listing(sorted(outputs))
+    coverage, judged = evaluator.coverage(outputs), listing(sorted(outputs)) or "none"
     missed = [name for name in layers if name not in coverage.judged]
     problems = []
     if unread := [name for name in missed if name in coverage.unread]:
         problems.append(
             f"the limits judge only the output {judged}, and the layers {listing(unread)} have weights that do not feed"
-            " it. Add a limit on a figure that reads the other outputs, such as one of your own with --metric"
+            " it. Add a limit that reads the other outputs and that a constant answer would miss, such as --min-cosine"
+            " or one on your own --metric"
         )
     if idle := [name for name in missed if name not in coverage.unread]:
         problems.append(

@@ -109,10 +109,14 @@ class Limits(Options):
         return checks
 
     def judged_outputs(self, scores: "Scores") -> set[str]:
-        """Return the outputs that are read by a limit that can pass the model."""
-        figures = [scores.figures[each.figure] for each in self._fitted_to(scores)]
-        judging = [each for each in figures if not each.why_no_pass and not each.name.startswith("reference_")]
-        return {name for each in judging for name in each.outputs or scores.task.judged_outputs}
+        """Return the outputs that a limit judges: it reads them, can pass the model, and tells them from a constant."""
+        judged = set()
+        for each in self._fitted_to(scores):
+            figure = scores.figures[each.figure]
+            if not figure.why_no_pass and not figure.name.startswith("reference_"):
+                read = scores.task.judged_outputs if figure.outputs is None else figure.outputs
+                judged |= {name for name in read if _beats(figure, each, figure.constants.get(name), self.confidence)}
+        return judged
 
     def _fitted_to(self, scores: "Scores") -> list[Requirement]:
         return [each.fitted_to(scores.figures, scores.task.name) for each in self.requirements]
@@ -128,13 +132,7 @@ class Limits(Options):
     def _check_beats_constant(self, scores: "Scores", confidence: float) -> list[Check]:
         """If a model that ignores its input would meet every limit, then meeting them shows nothing by itself."""
         limited = [(scores.figures[each.figure], each) for each in self._fitted_to(scores)]
-        for figure, each in limited:
-            if figure.constant is None or not each.holds((figure.constant, figure.constant)):
-                return []
-            bounds = figure.estimate.bounds(confidence) if confidence else (figure.value, figure.value)
-            if bounds[1] < figure.constant - _ROUNDING if each.at_most else bounds[0] > figure.constant + _ROUNDING:
-                return []
-        if not limited:
+        if not limited or any(_beats(figure, each, figure.constant, confidence) for figure, each in limited):
             return []
         reached = ", ".join(f"{figure.title} {figure.form.format(figure.constant)}" for figure, _ in limited)
         problem = (
@@ -178,6 +176,14 @@ class Limits(Options):
             samples_needed=needed,
             problem=problem,
         )
+
+
+def _beats(figure: "Figure", limit: Requirement, constant: float | None, confidence: float) -> bool:
+    """Whether a model that meets the limit is shown to be better than one whose figure is that of a `constant` answer."""
+    if constant is None or not limit.holds((constant, constant)):
+        return True
+    low, high = figure.estimate.bounds(confidence) if confidence else (figure.value, figure.value)
+    return high < constant - _ROUNDING if limit.at_most else low > constant + _ROUNDING
 
 
 def _check_finite(scores: "Scores") -> Check:

@@ -31,9 +31,25 @@ def two_heads(joined_by):
             bodies[key] = onnx.compose.add_prefix_graph(body.graph(layer(body, trunk, name)), name, rename_nodes=False)
             bodies[key].node[0].name = f"{name}_weights"
         return graph.model(graph.If(graph.Cast(graph.ReduceMax(task), to=TensorProto.BOOL), **bodies))
-    a, b = layer(graph, trunk, "a"), layer(graph, trunk, "b")
+    a = layer(graph, trunk, "a")
+    b = None if joined_by == "state" else layer(graph, trunk, "b")
     if joined_by == "Where":
         return graph.model(graph.Where(is_b, b, a))
+    if joined_by == "Relu":
+        return graph.model(
+            graph.Add(
+                a,
+                graph.Mul(
+                    b,
+                    graph.Relu(
+                        graph.Sub(graph.Mul(graph.Cast(is_b, to=TensorProto.FLOAT), graph.Sigmoid(a)), np.float32(0.01))
+                    ),
+                ),
+            )
+        )
+    if joined_by == "state":
+        state = graph.Expand(graph.Cast(graph.Unsqueeze(task, [1]), to=TensorProto.FLOAT), [1, 16])
+        return graph.model(graph.Add(a, layer(graph, state, "b")))
     if joined_by == "Mul":
         return graph.model(graph.Add(a, graph.Mul(b, graph.Cast(is_b, to=TensorProto.FLOAT))))
     both = graph.Concat(graph.Unsqueeze(a, [1]), graph.Unsqueeze(b, [1]), axis=1)
@@ -46,7 +62,7 @@ def gate(model, data, **options):
     )
 
 
-@pytest.mark.parametrize("joined_by", ["If", "Where", "Mul", "GatherND"])
+@pytest.mark.parametrize("joined_by", ["If", "Where", "Mul", "Relu", "state", "GatherND"])
 def test_a_layer_that_the_data_never_chose_is_named(joined_by):
     model, tasks = two_heads(joined_by), np.zeros(len(SAMPLES), np.int64)
     verdict = gate(model, {"x": SAMPLES, "task": tasks})
@@ -56,12 +72,14 @@ def test_a_layer_that_the_data_never_chose_is_named(joined_by):
     assert gate(model, {"x": SAMPLES, "task": tasks}).passed
 
 
-@pytest.mark.parametrize("second", ["own layer", "own filters", "same layer", "no output"])
+@pytest.mark.parametrize("second", ["own layer", "own filters", "all filters", "same layer", "no output"])
 def test_a_layer_must_feed_an_output_that_a_limit_reads(second):
     graph = Graph()
     trunk = layer(graph, graph.input("n", 16), "trunk")
     if second == "own filters":
         outputs = graph.Split(layer(graph, trunk, "b", 20), [16, 4], axis=1, outputs=2)
+    elif second == "all filters":
+        outputs = [graph.Slice(whole := layer(graph, trunk, "b", 20), [0], [16], [1]), whole]
     else:
         outputs = [layer(graph, trunk, "a"), trunk if second == "same layer" else layer(graph, trunk, "b")]
     model = graph.model(*outputs[: 1 if second == "no output" else 2])
@@ -69,6 +87,31 @@ def test_a_layer_must_feed_an_output_that_a_limit_reads(second):
     assert verdict.passed == (second == "same layer")
     assert verdict.passed or "the layers b have weights that do not feed it" in verdict.problems
     assert gate(model, SAMPLES, min_cosine=0.9).passed == (second != "no output")
+
+
+def test_a_limit_judges_no_output_that_it_ignores_or_cannot_tell_from_a_constant():
+    graph = Graph()
+    trunk = layer(graph, graph.input("n", 16), "trunk")
+    model = graph.model(layer(graph, trunk, "a"), graph.Add(layer(graph, trunk, "b"), np.float32(20)))
+
+    def errors(outputs, expected, _):
+        return {f"error{at}": np.abs(outputs[at] - expected[at]).mean(1) for at in (0, 1)}
+
+    assert "the layers b" in gate(model, SAMPLES, min_cosine=0.9).problems
+    assert "the layers b" in gate(model, SAMPLES, metric=errors, require="error0<=5").problems
+    assert gate(model, SAMPLES, metric=errors, require="error1<=5").passed
+
+
+def test_an_embedding_hides_no_further_output_in_a_mean():
+    def model(*order):
+        graph = Graph()
+        trunk = layer(graph, graph.input("n", 16), "trunk")
+        maps = graph.Gather(graph.Reshape(layer(graph, trunk, "b", 32), [-1, 4, 2, 4]), order, axis=3)
+        return graph.model(layer(graph, trunk, "a"), maps)
+
+    options = {"reference": model(0, 1, 2, 3), "data": SAMPLES, "task": "embed", "min_cosine": 0.9}
+    assert faqonnx.gate(model(0, 1, 2, 3), HEALTHY, **options).passed
+    assert faqonnx.gate(model(3, 2, 1, 0), HEALTHY, **options).status == "failed"
 
 
 @pytest.mark.parametrize("traced_with_one_token", [False, True])

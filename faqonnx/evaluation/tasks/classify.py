@@ -82,7 +82,7 @@ class Classification(Task):
                 Figure("agreement", "Agreement", "agreement", meaning, estimates.share(agreement), constant=commonest)
             )
         of_first_output = [replace(figure, outputs=(self.judged_outputs[0],), guess=self._doubt) for figure in figures]
-        return of_first_output + likeness_figures(measurements, self._vectors)
+        return of_first_output + likeness_figures(measurements, self.judged_outputs, self._vectors)
 
     def _by_labels(self, measurements: Measurements) -> list[Figure]:
         labels, ranks = measurements["label"], measurements["rank"]

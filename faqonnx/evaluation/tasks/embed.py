@@ -17,7 +17,10 @@ _CRITICAL_COSINE = 0.99
 
 
 class Embedding(Task):
-    """An output with a vector for each position is pooled: it is averaged over the positions that are not masked."""
+    """A first output with a vector for each position is pooled: it is averaged over the positions that are not masked.
+
+    Further outputs may be anything, such as heat maps, so they are compared whole.
+    """
 
     name = "embed"
     headlines = ("cosine",)
@@ -46,29 +49,37 @@ class Embedding(Task):
         masks = [
             batch.rows(array) for name, array in batch.inputs.items() if "mask" in name.lower() and array.ndim == 2
         ]
-        return [_pooled(output, masks) for output in _embeddings(outputs).values()]
+        return _vectors(outputs, masks)
 
     def measure(self, batch: Batch, ours: list[Array], reference: list[Array] | None) -> dict[str, Array]:
         return {} if reference is None else measure_likeness(ours, reference)
 
     def figures(self, measurements: Measurements) -> list[Figure]:
-        return likeness_figures(measurements, self.judged_outputs)
+        return likeness_figures(measurements, self.judged_outputs, self.judged_outputs)
 
     def closeness(self, measurements: Measurements) -> Closeness:
         return numeric_closeness(measurements)
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
         """A campaign's engine keeps no masks, so here all positions are pooled."""
-        ours, expected = (
-            [_pooled(output, []) for output in _embeddings(side).values()] for side in (outputs, fault_free)
-        )
-        measured = measure_likeness(ours, expected)
+        measured = measure_likeness(_vectors(outputs, []), _vectors(fault_free, []))
         turned = [column[:, 0] < _CRITICAL_COSINE for name, column in measured.items() if name.startswith("likeness ")]
         return np.asarray(np.any(np.broadcast_arrays(*turned), 0))
 
 
 def _embeddings(outputs: Outputs) -> Outputs:
     return {name: output for name, output in outputs.items() if output.dtype.kind == "f" and output[0].size > 1}
+
+
+def _vectors(outputs: Outputs, masks: list[Array]) -> list[Array]:
+    first, *others = _embeddings(outputs).values()
+    return [_pooled(first, masks), *(_masked(output, masks) for output in others)]
+
+
+def _masked(output: Array, masks: list[Array]) -> Array:
+    """An output for each position gets zeros where that is padding."""
+    mask = next((mask for mask in masks if output.ndim == 3 and mask.shape == output.shape[:2]), None)
+    return output if mask is None else np.where(mask[..., None] != 0, output, 0)
 
 
 def _pooled(output: Array, masks: list[Array]) -> Array:

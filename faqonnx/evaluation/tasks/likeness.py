@@ -53,10 +53,11 @@ def _best_constant(excerpts: Array) -> tuple[float, float]:
     return cosine, sqnr(np.vecdot(rows, rows), np.square(rows - rows.mean(0)).sum(1)).value
 
 
-def likeness_figures(measurements: Measurements, vectors: Sequence[str]) -> list[Figure]:
+def likeness_figures(measurements: Measurements, names: Sequence[str], vectors: Sequence[str]) -> list[Figure]:
     """Each figure is that of the output where it is lowest, so that a large output cannot hide a small one.
 
-    `vectors` names the outputs that have a direction. The cosine of a lone value is only its sign, which judges nothing.
+    Of the outputs with these `names`, the `vectors` have a direction.
+    The cosine of a lone value is only its sign, which judges nothing.
     """
     outputs = [column.T for name, column in measurements.items() if name.startswith("likeness ")]
     if not outputs:
@@ -74,6 +75,7 @@ def likeness_figures(measurements: Measurements, vectors: Sequence[str]) -> list
             constant=constant_cosine,
             blind_spot="" if vectors else "the cosine of one value is only its sign. Limit sqnr_db instead",
             outputs=tuple(vectors),
+            constants={name: cosine for name, (cosine, _) in zip(names, constants, strict=True)},
         ),
         Figure(
             name="sqnr_db",
@@ -83,6 +85,7 @@ def likeness_figures(measurements: Measurements, vectors: Sequence[str]) -> list
             estimate=estimates.lowest([sqnr(signal, noise) for _, signal, noise, *_ in outputs]),
             form="{:.1f} dB",
             constant=constant_sqnr,
+            constants={name: decibels for name, (_, decibels) in zip(names, constants, strict=True)},
         ),
     ]
 

@@ -72,11 +72,11 @@ class _Arguments(NamedTuple):
             self.inputs and {name: function(array) for name, array in self.inputs.items()},
         )
 
-    def ruined(self, rows: slice = slice(None)) -> Iterator["_Arguments"]:
-        """Yield these arguments with the outputs of some samples ruined, in each way."""
+    def ruined(self, rows: slice = slice(None), which: slice = slice(None)) -> Iterator["_Arguments"]:
+        """Yield these arguments with some outputs of some samples ruined, in each way."""
         for ruin in _RUINS:
             outputs = [output.copy() for output in self.outputs]
-            for output in outputs:
+            for output in outputs[which]:
                 output[rows] = ruin(output)[rows]
             yield self._replace(outputs=outputs)
 
@@ -97,6 +97,7 @@ class UsersMetric(Task):
         self._by_sample: bool | None = None  # known after the first batch
         self._inner_takes_labels = True
         self._kept_bytes = 0
+        self._read: dict[str, set[str]] = {}  # for each figure, the outputs that were seen to move it
 
     @classmethod
     def recognises(cls, example: Example) -> bool:
@@ -115,6 +116,7 @@ class UsersMetric(Task):
             found, ruined = self._call(arguments), list(map(self._try, arguments.ruined()))
             if any(each.shape != (batch.samples,) for each in found.values()):
                 raise InputError(f"{self._label} does not always return a value for each sample. {_REMEDY}")
+            self._find_outputs_read(arguments, found)
             for name, values in found.items():
                 others = [each[name] if np.shape(each.get(name, ())) == values.shape else values for each in ruined]
                 measured[f"own {name}"] = np.stack([values, *others], 1)
@@ -141,7 +143,10 @@ class UsersMetric(Task):
         self.headlines = (*own, *self.inner.headlines)
         meaning = f"A figure that {self._label} computes."
         return [
-            *(Figure(name, name, name, meaning, each, form="{:.5g}", worse="either") for name, each in own.items()),
+            *(
+                Figure(name, name, name, meaning, each, form="{:.5g}", worse="either", outputs=tuple(self._read[name]))
+                for name, each in own.items()
+            ),
             *(
                 replace(each, outputs=tuple(self.inner.judged_outputs)) if each.outputs is None else each
                 for each in inner
@@ -189,6 +194,7 @@ class UsersMetric(Task):
                 f"Not every output or input has a row for each sample, as {self._label} needs. Give --batch-size 1."
             )
         whole = self._call(arguments)
+        self._find_outputs_read(arguments, whole)
 
         @cache
         def resampled(places: bytes) -> dict[str, Array]:
@@ -214,6 +220,19 @@ class UsersMetric(Task):
             )
 
         return {name: estimate(name) for name in whole}
+
+    def _find_outputs_read(self, arguments: _Arguments, figures: dict[str, Array]) -> None:
+        """A figure judges only those of several outputs whose ruin moves it."""
+        outputs = self.judged_outputs
+        for name in figures:
+            self._read.setdefault(name, set() if outputs[1:] else set(outputs))
+        for place, output in enumerate(outputs):
+            if all(output in read for read in self._read.values()):
+                continue
+            for ruined in map(self._try, arguments.ruined(which=slice(place, place + 1))):
+                for name in ruined.keys() & figures.keys():
+                    if not np.array_equal(ruined[name], figures[name], equal_nan=True):
+                        self._read[name].add(output)
 
     def _try(self, arguments: _Arguments) -> dict[str, Array]:
         """No figures if the function fails, as an AUC does on samples of one class."""

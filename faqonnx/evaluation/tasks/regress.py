@@ -65,7 +65,7 @@ class Regression(Task):
                 figures.append(
                     Figure(name, label, label, meaning, rmse, "{:.5g}", constant, "higher", outputs=(first,))
                 )
-        if likeness := likeness_figures(measurements, self._vectors):
+        if likeness := likeness_figures(measurements, self.judged_outputs, self._vectors):
             cosine, sqnr = likeness
             figures += [cosine, sqnr] if self._vectors else [sqnr]
         if kept := variation_kept(measurements):

@@ -116,7 +116,7 @@ class Segmentation(Task):
         of_masks = [
             replace(each, outputs=(self.judged_outputs[0],), guess=self._doubt or each.guess) for each in figures
         ]
-        return of_masks + likeness_figures(measurements, self._vectors)
+        return of_masks + likeness_figures(measurements, self.judged_outputs, self._vectors)
 
     def closeness(self, measurements: Measurements) -> Closeness:
         overlaps = measurements["against reference"]

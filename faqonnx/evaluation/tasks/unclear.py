@@ -37,7 +37,10 @@ class Unclear(Task):
         return {} if reference is None else measure_likeness(ours, reference)
 
     def figures(self, measurements: Measurements) -> list[Figure]:
-        return [replace(figure, blind_spot=self.doubt) for figure in likeness_figures(measurements, self._vectors)]
+        return [
+            replace(figure, blind_spot=self.doubt)
+            for figure in likeness_figures(measurements, self.judged_outputs, self._vectors)
+        ]
 
     def closeness(self, measurements: Measurements) -> Closeness:
         return numeric_closeness(measurements)
