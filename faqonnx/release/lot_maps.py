@@ -62,13 +62,12 @@ def find_chips(faultmaps: Sequence[Source]) -> list[TestedChip]:
         recorded = identity(faultmap.name, replace(faultmap, path=None))
         test = _Test(source, row, bool(faultmap.chip_id), bool(faultmap.joined), recorded)
         groups[file_stem(row.chip).casefold()].append(test)
-    # An unreadable map that is named after a chip may be that chip's, at a voltage that its artifact would then miss.
+    # An unreadable map that is named after a chip may be that chip's, with faults that its artifact would then miss.
     for key, (broken, *_) in list(groups.items()):
         if not broken.row.error:
             continue
         owners = [name for name in groups if isinstance(name, str) and _is_named_after(broken.row.chip, name)]
-        owner = max(owners, key=len, default="")
-        if owner and any(test.row.voltage for test in groups[owner]):
+        if owner := max(owners, key=len, default=""):
             groups[owner] += groups.pop(key)
     return [_as_chip(tests) for tests in groups.values()]
 
@@ -93,7 +92,7 @@ def cumulative(maps: Sequence[FaultMap]) -> list[FaultMap]:
 
 
 def _is_named_after(stem: str, chip: str) -> bool:
-    """Whether a file's name is the chip's, perhaps followed by a voltage."""
+    """Whether a file's name is the chip's, perhaps followed by a voltage or the number of a retest."""
     return bool(re.fullmatch(rf"{re.escape(chip)}([._-]\d+([.p]\d+)?m?v?)?", file_stem(stem).casefold()))
 
 

@@ -139,3 +139,9 @@ def test_an_option_without_effect_is_an_error(cli, options):
     CHIP.save("a.npz")
     result = cli("fleet", MODEL, "a.npz", "-o", "lot", *options.split())
     assert (result.code, options.split()[0] in result.err, Path("lot").exists()) == (2, True, False)
+
+
+def test_an_unreadable_retest_keeps_its_chip_from_shipping():
+    Path("a_2.npz").write_text("cut short")
+    lot = fleet(cnn(), [CHIP, "a_2.npz"], DATA, "lot", **JUDGED)
+    assert [(chip.chip, chip.status, chip.artifact) for chip in lot.chips] == [("a", "error", None)]
