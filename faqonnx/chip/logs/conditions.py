@@ -37,8 +37,9 @@ def is_condition(name: str) -> bool:
 
 
 def without_conditions(text: str) -> str:
-    """Return a line in lower case without the conditions that it states."""
-    return _STATED.sub(" ", _STATED_VOLTAGE.sub(" ", _FORMER_VALUE.sub("to", text)))
+    """Return a line in lower case without the conditions that it states. A word, as in `chip: reject`, is kept."""
+    text = _STATED_VOLTAGE.sub(" ", _FORMER_VALUE.sub("to", text))
+    return _STATED.sub(lambda stated: f" {stated[2]} " if re.fullmatch(r"\D{2,}", stated[2]) else " ", text)
 
 
 class Conditions:

@@ -42,8 +42,12 @@ _WIRING_FAULT = re.compile(
 )
 _TWO_COPIES = re.compile(rf"failure: 0x{_HEX} != 0x{_HEX} at (offset|physical address)")
 _UNLABELLED_PAIR = re.compile(rf"\b((?:0x)?{_HEX}) (?:vs\.?|!=|<>) ((?:0x)?{_HEX})\b")
+_FAULT_FORMS = re.compile(
+    rf"miscompare on cpu \d+\((<-\d+|0x{_HEX})\) at 0x{_HEX}\([^)]*\):|reread:0x{_HEX}|'\w+' read error"
+    rf"|(\b\d+ +){{0,3}}{_MEMTEST_PLUS.pattern}( +{_HEX}){{0,3}}|{_UNLABELLED_PAIR.pattern}"
+)
 _END_OF_TEST = re.compile(
-    r"iteration\(s\) with \d+ errors|found \d+ hardware incidents|cumulative error count: \d|^memtest (ok|ko)"
+    r"iteration\(s\) with [\d,]+ errors|found \d+ hardware incidents|cumulative error count: \d|^memtest (ok|ko)"
 )
 
 
@@ -88,10 +92,12 @@ class ConsoleLog:
             listed += len(faults)
             if faults:
                 fragments.check_fault(line, text, faults[-1], is_padded=bool(self.radices))
+                unread.saw_fault()
+                unread.check_rest(line, _without_values(text))
             elif not self.settings.skips(text):
                 fragments.check_other(line, text)
                 unread.check(line, text)
-                passes.read_text(text)
+                passes.read_text(line, text)
             if not faults or not conditions.admit(line):
                 reading.skip(line)
                 continue
@@ -132,6 +138,15 @@ def _labelled_values(text: str) -> list[tuple[str, str]]:
     pairs = _LABELLED.findall(text)
     plain = {_role(label) for label, _ in pairs if label not in _VAGUE_LABELS}
     return [(_role(label), cell) for label, cell in pairs if label not in _VAGUE_LABELS or _role(label) not in plain]
+
+
+def _without_values(text: str) -> str:
+    """Return a fault's line without the values that are read from it."""
+    if " vs" in text or "!=" in text or "<>" in text or _KNOWN_TESTER.search(text):  # the pattern alone is slow
+        text = _FAULT_FORMS.sub(" ", text)
+    for value in reversed(list(_LABELLED.finditer(text))):
+        text = text[: value.start()] + " " * (value.end(2) - value.start()) + text[value.end(2) :]
+    return text
 
 
 def _lines(settings: ImportSettings) -> Iterator[tuple[int, str]]:

@@ -110,7 +110,8 @@ def import_faultmaps(log: PathLike, rows: int, columns: int, **options: Any) -> 
     The maps share a `chip_id`, which by default is the log's name, so that `fleet` knows them for one chip.
     """
     options["chip_id"], fields = options.get("chip_id") or Path(log).stem, split_list(options.get("fields", ()))
-    stated_by_user: dict[str, Any] = {name: options.get(name) for name in ("pattern", "read_word")}
+    names = ("pattern", "read_word", "base", "word_bits", "address_unit", "address_radix")
+    stated_by_user: dict[str, Any] = {name: options[name] for name in names if name in options}
     settings = ImportSettings(
         Path(log), rows, columns, fields, skip=_as_tuple(options.get("skip", ())), **stated_by_user
     )

@@ -80,13 +80,15 @@ class TableLog:
             unusual = not started or not fits or cells == self.heading or _REMARK.match(cells[0])
             if unusual and not self._holds_fault(line, cells, started=started):
                 conditions.read_text(text := " ".join(cells))
-                unread.check(line, text, is_remark=True)
-                passes.read_text(text)
+                if not self._is_heading_or_disabled(cells):
+                    unread.check(line, text, is_remark=True)
+                passes.read_text(line, text)
                 reading.skip(line)
                 continue
             if unusual and cells[0].lower() in ("total", "grand total"):
                 reading.note("A row named Total has an address and data, and was read as a fault.")
             started, listed = True, listed + 1
+            unread.saw_fault()
             if read is not None and expected is not None and cells[read] == cells[expected]:
                 require_no_failure(self.settings, line, " ".join(cells))
             for name, place in watched.items():
@@ -139,6 +141,13 @@ class TableLog:
             cause = f"the heading names {len(self.heading)} columns, but this row has {len(cells)}"
             raise settings.error(line, f"{cause}. {FIELDS_HELP}")
         return True
+
+    def _is_heading_or_disabled(self, cells: list[str]) -> bool:
+        """Return whether a row repeats the heading, or is only numbers that the user has made a comment of."""
+        is_comment = cells[0].startswith(_COMMENT_MARKS)
+        bare = [cell for cell in (cells[0].lstrip("#/ "), *cells[1:]) if cell]
+        is_disabled = is_comment and len(bare) >= len(self.roles) and all(is_number(cell, "") for cell in bare)
+        return bare == self.heading or cells == self.heading or is_disabled
 
     def _is_shifted(self, cells: list[str]) -> bool:
         """Return whether a separator in a leading cell, as in `End of life`, may have pushed the numbers to the right."""

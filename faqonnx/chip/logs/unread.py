@@ -1,65 +1,25 @@
-"""The lines of a log that hold no fault. Each must be shown to be harmless, or it stops the import.
-
-What is known to be harmless is struck out of a line: time stamps, ranges, settings, progress and a tester's totals. The
-rest must be plain words, with no word of failure and no number that could be an address or data.
-"""
+"""The text of a log that gives no fault. It must be known to be harmless, or it stops the import."""
 
 import re
 from collections import Counter
 
-from faqonnx.chip.logs.conditions import without_conditions
+from faqonnx.chip.logs import harmless
 from faqonnx.chip.logs.fragments import FAILURE_WORD, form_of
 from faqonnx.chip.logs.records import ImportSettings
 
 # Every pattern here is for text in lower case.
-_N = r"(?:0x[0-9a-f_]++|[a-f]*+\d[0-9a-f]*+|[a-f]{4,}+)\b"
-_FAILURES = r"(?:err(?:or)?s?|fail(?:s|ures?|ed)?|faults?|mismatch(?:es)?|miscompares?|hardware incidents)"
-_COUNTS = re.compile(
-    rf"\b(?:(?:bus|addr|data) )?{_FAILURES}(?: count| found)? ?[:=] *(\d{{1,18}})(?:/\d+)?(?![\w.]\w)\b"
-    rf"|(?<![\w.#])(\d{{1,18}}) (?:bit )?{_FAILURES}(?<!failed)(?<!fail)\b"
-    r"|^\W*(?:grand )?total\W+(\d{1,18})\W*$"
-)
 _RUNNING_COUNT = re.compile(r"cumulative|total|so far")
 _VERDICT = re.compile(
     r"^\W*+(?:(?:overall |final |test )?(?:result|status)|(?:mem(?:ory)? ?)?test)?\W*(?:fail(?:ed)?|ko)"
-    r"(?: - test discovered hw problems)?\W*$"
+    r"(?: - test discovered hw problems)?\W*$|report error: miscompare : [\w ]+ : 1 : \d+s$"
 )
 _NOT_RUN = re.compile(r"tested 0+ iteration|completed: 0\.0+m|procedural error")
-_TIME_STAMP = r"^\[ *[\d.]+ ?s?\]|\b\d{4}([-/.]\d\d?){2}(?!\d)|\b\d\d?([/.]\d\d?)[/.]\d{2,4}\b|(?<!\d)\d\d?(:\d\d){1,2}([.,]\d+)?\b"
-_HARMLESS_PHRASES = (
-    _TIME_STAMP,
-    # Versions and banners
-    r"\b(v|version |rev |build )\d[\w.+-]*|^u-boot .*|^(\w+ )?copyright .*|^licensed under .*",
-    # What is about to be tested
-    rf"\b(mtest|memtester|mem_test|md(\.[bwlq])?)( {_N}| \d+[kmg]| -\w)+|\bmemtest at {_N}|\bmemspeed at {_N}",
-    rf"\b(test(ing)?|writ(e|ing)|read(ing)?|check(ing)?|fill(ing)?|range|region)\b[a-z :=]{{,40}}?{_N} ?(\.{{2,}}|-|to\b) ?{_N}",
-    rf"\b(testing|writing|reading|checking)[a-z :=]{{,40}}?{_N}(?=,? (len|length|size)\b)",
-    rf"\b(pattern|len|length|size|base|start|end|seed|pagesize|pagesizemask)( is)?[ :=]+{_N}",
-    r"^(want|got) +\d+mb \(\d+ bytes\)",
-    # Progress and quantities
-    r"\b(test|pass|loop|iteration|round|run|step|cycle|cpu|core)s?[ :=#]*\d+( ?(of|/) ?\d+)?\b|[st]e[st]ting \d{1,3}(?![\dx])",
-    r"\b\d[\d.,]{0,20} ?(%|([kmgt]i?b?|b|[kmg]?hz|[mun]?s|sec|min|°?c)\b(/s)?)|\b\d+-bit\b|\b[1-9]\d* ?x ?\d+\b",
-    r"\b\d[\d,]{0,20} (bytes|words|devices|uclasses|threads|cpus|cores|seconds|iterations?|passes|loops)\b",
-    # Names and headings that only sound like failures
-    rf"\b(no|without) (corrected )?{_FAILURES}|buffer full count: 0\b|\b(stuck address|bit flip)\b(?=.*ok\W*$)",
-    r"\b(error|fail(ure)?|fault) (log|list|map|bitmap|report)\b|^.*failing address +expected +found[a-z ]*$",
-    # stressapptest says this before each line that gives the fault.
-    r"report error: miscompare : .*",
-    # A boot loader's other devices
-    r"^(mmc|eth|usb|spi|i2c|phy|pcie?|net|in|out)\d*: .*|^err: +serial.*|bad crc, using default environment",
+_TEST = re.compile(
+    r"(?<![\w@-])((m|mem_?|stressapp)?test(ing|ed)?|memtester|m?bist|march[ _]?[a-z]{1,2}|pattern|checkerboard|result"
+    r"|(?<!crc )pass(ed)?)\b(?! write buffer)"
 )
-_HARMLESS = re.compile("|".join(_HARMLESS_PHRASES))
-_INCOMPLETE = (
-    r"truncat|abort|interrupt|overflow|suppress|omitted|not (shown|listed|logged)|too many|\d more|time[d ]*out"
-)
-_ALARM = re.compile(
-    rf"fail|(?<!de)fault|mismatch|miscompar|corrupt|defect|differ|!=|<>|{_INCOMPLETE}|\berr(?:s|ors?)?\b|error"
-    r"|\b(bad|ko|ng|nok|not ok|wrong|stuck|flip\w*|weak|dead|broken|incorrect|invalid|unexpected|(un)?correct(ed|able)"
-    r"|edac|mce|panic|fatal|exception|vs|exp(ected)?|actual|got|should|instead|redeemed)\b"
-)
-_PLACE = re.compile(r"(\b(addr\w*|offset|row|col(umn)?|bit|cell|word|byte|index)|@)[ :=#\[]*\d")
-_NUMBER = re.compile(rf"(?<![\w.]){_N}")
-_LEAST_DIGITS = 3  # of a number that may, alone, be an address or a word
+_TESTER_TITLE = re.compile(rf"{harmless.VERSION}\W*$|^model: |^\W*(\w+ )+(s?ram|memory) test\W*$")
+_NEW_RUN = re.compile(r"\b(mtest|mem_test|stressapptest|memtest at|run \d+|start(ing)?)\b|\bv(dd|cc)|\d ?m?v\b")
 
 
 class UnreadLines:
@@ -70,21 +30,43 @@ class UnreadLines:
         self._counts: Counter[str] = Counter()  # the errors so far, by the form of the lines that count them
         self._most = (0, 0)  # the highest such count, and its line
         self._not_run_line = 0
+        self._in_test = self._has_faults = False
+        self._run_has_faults = False  # whether any is listed since the last run began
+        self._verdicts: set[str] = set()  # the failing ones since the last fault
+
+    def saw_fault(self) -> None:
+        self._in_test = self._has_faults = self._run_has_faults = True
+        self._verdicts.clear()
+
+    def check_rest(self, line: int, rest: str) -> None:
+        """Refuse a fault's line that says more than was read from it. `rest` is the line without those values."""
+        if not harmless.is_harmless_beside_fault(rest := " ".join(rest.split())):
+            raise self._settings.error(
+                line,
+                f"beside its fault, this line says '{rest[:80]}', which is not known to be harmless and may stand for more"
+                " faults. Log each failing word on a line of its own, or remove the other text",
+            )
 
     def check(self, line: int, text: str, *, is_remark: bool = False) -> None:
         """Refuse a line that may report a failure.
 
-        A remark is a title, comment or footer beside a table or dump. It may have values or a word such as "faults",
-        but not both.
+        A remark is a title, comment or footer beside a table or dump. Until the first fault, it may be free text.
         """
         text = " ".join(text.lower().split())
         if self._settings.skips(text):
             return
+        if not is_remark and re.search(harmless.BOOT, text):
+            self._in_test = False
+        if not is_remark and _TEST.search(text) and not _TESTER_TITLE.search(text):
+            self._in_test = True
+        if _NEW_RUN.search(text):
+            self._run_has_faults = False
+        is_harmless = harmless.is_harmless_title if is_remark else harmless.is_harmless_banner
         if _NOT_RUN.search(text):
             self._not_run_line = line
-        elif _VERDICT.search(re.sub(_TIME_STAMP, " ", _COUNTS.sub(" ", text))):
-            self._count(line, "verdict", 1)
-        elif _may_be_failure(_unexplained(text), is_remark=is_remark):
+        elif _VERDICT.search(verdict := re.sub(harmless.TIME_STAMP, " ", harmless.COUNTS.sub(" ", text))):
+            self._check_verdict(line, verdict)
+        elif not (harmless.is_harmless_in_test if self._in_test else is_harmless)(text):
             raise self._settings.error(
                 line,
                 f"no fault could be read from '{text[:80]}', which is not known to be harmless. If it reports a failure,"
@@ -92,10 +74,10 @@ class UnreadLines:
                 " wrapped, give --pattern, or name a table's columns with --fields. If it says nothing about the buffer,"
                 " match it with --skip",
             )
-        for place, count in enumerate(_COUNTS.finditer(text)):
+        for place, count in enumerate(harmless.COUNTS.finditer(text)):
             # LiteX counts the errors of its three tests on three lines, which add up.
             form = form_of(re.sub(r"\b(bus|addr|data) err", "err", text))
-            self._count(line, f"{place} {form}", int(count[count.lastindex or 0]))
+            self._count(line, f"{place} {form}", int(count[count.lastindex or 0].replace(",", "")))
 
     def finish(self, listed: int) -> None:
         """Refuse a log that lists fewer faults than it counts, or in which a test did not run."""
@@ -113,6 +95,17 @@ class UnreadLines:
                 " Log every error, or import a dump. If the others only repeat these, match this line with --skip",
             )
 
+    def _check_verdict(self, line: int, verdict: str) -> None:
+        """A run that failed must list faults of its own. stressapptest gives its verdict before each fault."""
+        is_of_run = self._has_faults and not re.search("overall|final|report error", verdict)
+        if is_of_run and (verdict in self._verdicts or not self._run_has_faults):
+            raise self._settings.error(
+                line,
+                "this run failed, but lists no fault. Log every error. If it sums up earlier runs, match it with --skip",
+            )
+        self._verdicts.add(verdict)
+        self._count(line, "verdict", 1)
+
     def _count(self, line: int, form: str, errors: int) -> None:
         """Lines of one form are of different runs, so their counts add up, unless they say that they are totals."""
         self._counts[form] = errors if _RUNNING_COUNT.search(form) else self._counts[form] + errors
@@ -124,15 +117,3 @@ def require_no_failure(settings: ImportSettings, line: int, text: str) -> None:
     """Refuse a line on which the word that was read is the expected one, if it says that the word failed."""
     if FAILURE_WORD.search(text.lower()):
         raise settings.error(line, "this line reports a failure, but its two words are equal. Mend or remove it")
-
-
-def _unexplained(text: str) -> str:
-    return without_conditions(_HARMLESS.sub(" ", _COUNTS.sub(" ", text)))
-
-
-def _may_be_failure(rest: str, *, is_remark: bool) -> bool:
-    numbers = _NUMBER.findall(rest)
-    has_values = len(numbers) > 1 or any(number.startswith("0x") for number in numbers) or _PLACE.search(rest)
-    if is_remark:
-        return bool(re.search(rf"failed|{_INCOMPLETE}", rest) or (has_values and _ALARM.search(rest)))
-    return bool(has_values or _ALARM.search(rest) or any(len(number) >= _LEAST_DIGITS for number in numbers))

@@ -89,6 +89,48 @@ def test_a_failure_that_was_not_read_stops_the_import_at_its_line(stuck, failure
                 stuck(text, read_word="first")
 
 
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "Pattern 0x55: NOT PASSED",
+        "March C-: did not pass",
+        "MBIST: REJECT",
+        "MBIST done=1 pass=0",
+        "passed: false",
+        "U-Boot SPL: SRAM test FAILED, 37 bad words",
+        "spi0: SRAM verify failed at 0x1240",
+        "Checkerboard ✗",
+        "chip: scrap",
+        "Testing failed from 0x0 to 0x1000",
+        "** 57 printk messages dropped **",
+        "Limit reached, stopping test",
+        "Tested 2 iteration(s) with 1,001 errors.",
+        "Mem error @ 0x00000020..0x00000120: found 00000041, expected 00000049",
+        FAULT.strip() + " len=256",
+        FAULT.strip() + " (further errors suppressed)",
+    ],
+)
+def test_once_a_test_has_begun_only_known_text_is_skipped(stuck, failure):
+    for log in (ONE_ERROR, HEALTHY):
+        with pytest.raises(InputError, match="line 4:"):
+            stuck(log + failure)
+
+
+def test_a_run_that_failed_must_list_faults_of_its_own(stuck):
+    assert stuck(2 * (ONE_ERROR + "Test: FAILED\n")) == [{0x124: 8}, {}]
+    with pytest.raises(InputError, match="line 5: this run failed"):
+        stuck(ONE_ERROR + "=> mtest 0 1000 0 1\nTest: FAILED")
+
+
+def test_the_stated_ranges_must_cover_the_buffer(stuck):
+    half = HEALTHY.replace("1000", "0800")
+    with pytest.raises(InputError, match=r"line 1: the log tests 0x0 to 0x800, .* from 0x0 to 0x1000.*--base"):
+        stuck(half)
+    assert stuck(half + "Testing 00000800 ... 00000fff:") == [{}, {}]
+    with pytest.raises(InputError, match="0x900 to 0x1000"):
+        stuck(half + "Testing 00000900 ... 00000fff:")
+
+
 def test_banners_and_progress_stop_nothing(stuck):
     assert stuck(HARMLESS + ONE_ERROR + HARMLESS) == [{0x124: 8}, {}]
 
