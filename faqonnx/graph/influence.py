@@ -79,13 +79,14 @@ class Influence:
     def _classify_outputs(self, scope: Scope, node: NodeProto) -> None:
         row = traits(node)
         has_weights = any(scope.is_constant(input_name(node, operand.slot)) for operand in row.weights)
+        starts_a_layer = has_weights or row.batch_range  # what a layer makes of a selector is ordinary data
         makes_indices = node.op_type == "Cast" and attribute(node, "to") in _INDEX_TYPES
         decides = row.chooses or node.op_type in (*_TESTS, *_MAY_GIVE_ZERO) or makes_indices
         for name in filter(None, node.output):
             inputs = list(_inputs(scope, node, name))
             if not self._varying.isdisjoint(inputs):
                 self._varying.add((scope, name))
-                if decides or (not has_weights and not self._selectors.isdisjoint(inputs)):
+                if decides or (not starts_a_layer and not self._selectors.isdisjoint(inputs)):
                     self._selectors.add((scope, name))
 
     def _sure_inputs(self, scope: Scope, node: NodeProto) -> list[Tensor]:
