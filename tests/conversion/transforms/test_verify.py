@@ -126,7 +126,7 @@ def dynamic_transformer(faulty=False):
 
 @pytest.mark.parametrize("faulty", [False, True])
 def test_flipped_codes_are_told_from_a_fault(broken_rule, runs, faulty):
-    batches = [{"x": Graph(1).floats(1024, 16, fan_in=2)}]
+    batches = [{"x": Graph(1).floats(4096, 16, fan_in=2)}]
     reasons = verified(*shuffling(dynamic_transformer(faulty)), batches)[1]
     assert np.abs(runs[0][0][0] - runs[1][0][0]).max() > 1e-3  # far more than the order of a sum makes by itself
     assert list(reasons) == ["up3_quant"] * faulty

@@ -253,7 +253,7 @@ def save_external(model, folder):
 def test_external_data_converts_like_a_single_file_also_through_symlinks(tmp_path, form):
     model = built(form)
     path = tmp_path / "model.onnx"
-    onnx.save(model, path, save_as_external_data=True, location="weights.bin", size_threshold=70)
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin", size_threshold=100)
     (tmp_path / "weights.bin").rename(tmp_path / "blob")
     (tmp_path / "weights.bin").symlink_to("blob")
     before = (tmp_path / "blob").read_bytes()
