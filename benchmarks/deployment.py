@@ -122,7 +122,7 @@ def deploy(vendor: Vendor, inputs: np.ndarray, labels: np.ndarray, seed: int) ->
 
     images = {model: vendor.compile(model) for model in (original, converted)}
     verdicts = [
-        "passed" if faqonnx.gate(model, chip, mapping=mapping, image=image, section=section).passed else "failed"
+        faqonnx.gate(model, chip, mapping=mapping, image=image, section=section, compile=command).status
         for model, image in images.items()
     ]
     scores = [vendor.top1(images[original], inputs, labels)]

@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 4 * MAX_BYTES  # Intel HEX takes nearly three characters for a 
 _MEMORY_GAP = 1 << 24  # microcontrollers put their memories at least this far apart
 _AGAIN = "Compile it again."
 _RECORD = re.compile(r"\s*(:|S\d)[0-9A-Fa-f]{8}")
+_FIRST_RECORD_BYTES = 256  # enough to hold its start, even after blank lines
 _SREC_ADDRESS_BYTES = {"1": 2, "2": 3, "3": 4}  # by the type of a data record
 _SHF_ALLOC = 2
 
@@ -111,6 +112,9 @@ def _require_size(size: int, path: Path) -> None:
 def _as_text(file: bytes) -> str | None:
     """Return None if the file is binary. Text may have a few bytes of another encoding, and padding at its end."""
     encoding = "utf-16" if file[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    for unmarked in ("utf-16-le", "utf-16-be"):
+        if _RECORD.match(file[:_FIRST_RECORD_BYTES].decode(unmarked, errors="replace")):
+            encoding = unmarked
     text = file.decode(encoding, errors="replace").rstrip("\0\x1a")
     if _RECORD.match(text):
         return text
@@ -163,15 +167,23 @@ def _elf_sections(file: bytes, section: str | None, path: Path) -> list[Region]:
     damage = ELFError, ConstructError, OverflowError, ValueError, AssertionError, struct.error
     with blame(f"Cannot read the ELF file {path}", _AGAIN, *damage):
         elf = ELFFile(io.BytesIO(file))
-        sections = [each for each in elf.iter_sections("SHT_PROGBITS") if each["sh_size"]]
+        sections = [each for each in elf.iter_sections() if each["sh_size"] and each["sh_type"] != "SHT_NOBITS"]
         segments = list(elf.iter_segments("PT_LOAD"))
     named = [each for each in sections if each.name == section]
     if len(named) != 1:
-        largest = [each.name for each in sorted(sections, key=lambda each: -each["sh_size"])]
+        largest = [
+            each.name
+            for each in sorted(sections, key=lambda each: -each["sh_size"])
+            if each["sh_type"] == "SHT_PROGBITS"
+        ]
         raise InputError(
             f"{path} is an ELF file. Name the one section that holds the weights with --section: it has {listing(largest)}."
         )
     others = [each for each in sections if segments and each["sh_flags"] & _SHF_ALLOC and each.name != section]
+    spans = sorted((each["p_paddr"], each["p_paddr"] + each["p_filesz"]) for each in segments if each["p_filesz"])
+    for (_, stop), (start, _) in pairwise(spans):
+        if start < stop:
+            raise InputError(f"The ELF file {path} has sections that overlap at {start:#x}. Link it again.")
     regions = []
     for each in [*named, *others]:
         start, end = each["sh_offset"], each["sh_offset"] + each["sh_size"]

@@ -1,5 +1,6 @@
 """Accounting for the bytes of an image that are no weights, so that the gate can compare each of them."""
 
+import time
 from dataclasses import replace
 from itertools import product
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from faqonnx.base.weight import Array
+from faqonnx.chip.compiled import CompiledImage
 from faqonnx.chip.mapping.image_keys import Checksum, ImageKeys, StoredValues, fixed_digest, pack_ranges
 from faqonnx.compiler.command import CompilerError
 from faqonnx.compiler.constants import Variation, variations
@@ -19,33 +21,36 @@ _CONSTANT_TRIALS = 5  # a zero point then has 40 bits to be known by
 _RECORD_LENGTHS = (1101, 5003)  # of trial metadata; they differ in their alignment too
 _WORD_REACH = 3  # the high bytes of a word may never have varied, although they can
 _TABLE_REACH, _TABLE_BYTES = 128, 48  # so many differing bytes within this reach are a table in a random order
+_MOST_INCIDENTAL = 64  # bytes; more than a time stamp and a build's number are something that the image needs
+_CLOCKS = ((4, 1), (8, 10**3), (8, 10**6), (8, 10**9))  # the bytes of a Unix time stamp, and its ticks in a second
+_DAY = 86_400  # seconds
 _BYTE_ORDERS: tuple[Literal["little", "big"], ...] = ("little", "big")
-_MOST_CHECKSUMS = 8  # unknown words, beyond which none is tried as a checksum
+_MOST_CHECKSUMS = 64  # unknown words, beyond which none is tried as a checksum
 
 
 class Accounting:
     """Sorts the bytes that are no weights into incidental ones, known values, derived ones and fixed ones."""
 
     def __init__(self, network: Network, trials: Trials) -> None:
-        """Compile the real model with records like a conversion's. What differs then is no part of its function."""
+        """Compile the real model again, and with records like a conversion's. What differs then is no weight."""
         self._network, self._trials, self._keys = network, trials, trials.keys
         real, self._real = self._keys.main_region(trials.real).content, self._keys.align(trials.real)
         images = [trials.compile_with_record(length) for length in _RECORD_LENGTHS]
         mains = [self._keys.main_region(image).content for image in images]
         if grown := [main for main in mains if len(main) > len(real)]:
             self._keys = replace(self._keys, tail=_tail(real, grown))
-        self._differing = np.any([self._keys.align(image).content != self._real.content for image in images], 0)
+        self._incidental = self._differences(trials.compile_again())
+        self._differing = np.any([self._incidental, *map(self._differences, images)], 0)
         # Such a table does not differ in the same bytes each time.
         in_table = _counts(self._differing, _TABLE_REACH) >= _TABLE_BYTES
-        self._incidental = (
-            _widened(self._differing, _WORD_REACH) | _widened(in_table, _TABLE_REACH) | ~self._real.present
-        )
+        # This only keeps the search for weights from stumbling. The gate excuses no byte by it.
+        self._unsteady = _widened(self._differing, _WORD_REACH) | _widened(in_table, _TABLE_REACH) | ~self._real.present
         self._values: dict[StoredValues, Array] = {}  # each with its bytes
         self._varied: tuple[str, ...] = ()
 
     def explained(self) -> Array:
-        """Return whether each byte that all images have is incidental, or part of a known value."""
-        return np.asarray(self._incidental | self._value_bytes())[: self._trials.image_size]
+        """Return whether each byte that all images have may differ with the same weights, or is part of a known value."""
+        return np.asarray(self._unsteady | self._value_bytes())[: self._trials.image_size]
 
     def find_layer_values(self, open_bytes: Array) -> None:
         """Look among these bytes for what is computed from the weights: sums, and layers that are stored as floats."""
@@ -69,12 +74,19 @@ class Accounting:
         for number, variation in enumerate(variations(self._network)):
             if self._vary(variation, weight_bits, varying, must_explain=number == 0):
                 break
-        unknown, known = self._unknown(varying, weight_bits), self._value_bytes() | (weight_bits == 255)
-        checksums = self._checksums(unknown, weight_bits)
+        self._incidental |= self._differences(self._trials.compile_again())  # a slow clock has had time to tick
+        known = self._value_bytes() | (weight_bits == 255)
+        changing = ((varying & ~weight_bits > 0) | self._differing | self._incidental) & ~known
+        # A checksum that covers a time stamp differs with each build too.
+        candidates = [self._unknown(varying, weight_bits), changing & self._incidental]
+        checksums = tuple(dict.fromkeys(each for mask in candidates for each in self._checksums(mask, weight_bits)))
         for checksum in checksums:
-            unknown[checksum.place], known[checksum.place] = False, True
-        derived = _widened(unknown, _WORD_REACH) & ~known
-        incidental = self._incidental & ~known & ~derived
+            known[checksum.place] = True
+        incidental = self._incidental & ~known & (weight_bits == 0)
+        reproducible = bool(incidental.sum() <= _MOST_INCIDENTAL)
+        incidental = (_with_time_stamps(incidental & reproducible, self._real.content) | ~self._real.present) & ~known
+        unknown = changing & ~known & ~incidental
+        derived = _widened(unknown, _WORD_REACH) & ~known & ~incidental
         fixed_bits = np.where(known | derived | incidental, np.uint8(0), ~weight_bits)
         main, *others = (
             replace(region, sha256=fixed_digest(self._real.content[part], fixed_bits[part]))
@@ -90,6 +102,7 @@ class Accounting:
             checksums=checksums,
             derived=pack_ranges(derived),
             incidental=pack_ranges(incidental),
+            irreproducible=not reproducible,
         )
         return keys, int(np.count_nonzero(unknown))
 
@@ -135,6 +148,9 @@ class Accounting:
         )
         return tuple(each for each in candidates if each.holds(real))
 
+    def _differences(self, image: CompiledImage) -> Array:
+        return np.asarray(self._keys.align(image).content != self._real.content)
+
     def _varying_bits(self, numbers: list[int]) -> Array:
         """Return the bits in which any of these trials differs from the real image, or which it lacks."""
         real = self._real.content
@@ -146,7 +162,7 @@ class Accounting:
         return varying
 
     def _unknown(self, varying: Array, weight_bits: Array) -> Array:
-        return np.asarray((varying & ~weight_bits > 0) & ~self._incidental & ~self._value_bytes())
+        return np.asarray((varying & ~weight_bits > 0) & ~self._unsteady & ~self._value_bytes())
 
     def _value_bytes(self) -> Array:
         taken = np.zeros(len(self._real.content), bool)
@@ -160,6 +176,16 @@ def _tail(real: Array, grown: list[Array]) -> int:
     from_start = sum(each[: len(real)] != real for each in grown)
     from_end = sum(each[-len(real) :] != real for each in grown)
     return len(real) - int(np.argmin(np.cumsum(np.r_[0, from_start - from_end])))
+
+
+def _with_time_stamps(differing: Array, content: Array) -> Array:
+    """Add the other bytes of each field that holds the present time, since they will differ in a later build."""
+    stamps = differing.copy()
+    for at, (size, ticks), order in product(np.flatnonzero(differing).tolist(), _CLOCKS, _BYTE_ORDERS):
+        for start in range(max(at - size + 1, 0), at + 1):
+            if abs(int.from_bytes(content[start : start + size].tobytes(), order) / ticks - time.time()) < _DAY:
+                stamps[start : start + size] = True
+    return stamps
 
 
 def _counts(mask: Array, reach: int) -> Array:

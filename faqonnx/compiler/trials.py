@@ -48,7 +48,7 @@ class Trials:
 
     @cached_property
     def real(self) -> CompiledImage:
-        return self._compile(Model.load(self.model))
+        return self.compile_again()
 
     @cached_property
     def keys(self) -> ImageKeys:
@@ -86,6 +86,10 @@ class Trials:
                 overwrite_codes(layer, real.reshape(layer.weight.filters, layer.weight.inputs))
         self._keep(self._compile(network.model))
         return len(self.sizes) - 1, network
+
+    def compile_again(self) -> CompiledImage:
+        """Compile the real model, from the very same file each time. It does not count among the numbered trials."""
+        return self._compile(Model.load(self.model))
 
     def compile_with_record(self, length: int) -> CompiledImage:
         """Compile the real model with metadata of this length. It does not count among the numbered trials."""

@@ -55,6 +55,7 @@ def check_image(image: CompiledImage, network: Network, chip: Chip) -> list[Chec
     checks = [holds, *check_address(image, main, mapping)]
     if keys.length:
         checks += check_learned(image, keys, network, weight_bits)
+        checks += _check_regions(image, main, keys, chip)
     else:
         checks.append(check_unlearned(image, mapping, placed, weight_bits))
     return [*checks, _check_read_back(image, main, network, chip, unprotected_bits), *_check_mapping(mapping)]
@@ -142,6 +143,33 @@ def _check_weights(
     ), layer_bits
 
 
+def _in_faulty_memory(image: CompiledImage, main: Region, chip: Chip) -> Region:
+    """Return all that the file loads into the bytes of the fault map. A raw file starts at the mapping's `base`."""
+    origin = (main.address or 0) - chip.mapping.image_base
+    regions = image.regions if main.address is not None else [replace(main, address=0)]
+    return replace(image, regions=regions).read(origin, chip.faultmap.stuck0.size)
+
+
+def _check_regions(image: CompiledImage, main: Region, keys: ImageKeys, chip: Chip) -> list[Check]:
+    """The faulty memory must get nothing but what was learned, and all of that must be there to be read back."""
+    loaded = _in_faulty_memory(image, main, chip).present
+    learned, base = np.zeros_like(loaded), chip.mapping.image_base
+    for other in keys.others:
+        start = base + (other.address or 0) - (keys.address or 0)
+        learned[max(start, 0) : max(start + other.length, 0)] = True
+    if main.address is None and learned.any() and not chip.mapping.weights_only:
+        problem = "the compiler loads further sections into the faulty memory. Give a file that has them, not a raw one"
+        return [undecided("image's regions", "some are left out", problem)]
+    learned[base : base + len(main.content)] = True
+    if not len(places := np.flatnonzero(loaded & ~learned)):
+        return []
+    problem = (
+        f"the image loads {len(places):,} bytes into the faulty memory that the learned one does not, from byte"
+        f" {places[0]:,} of the fault map. Learn the mapping again with the command that builds this image"
+    )
+    return [undecided("image's regions", f"{len(places):,} bytes unknown", problem)]
+
+
 def _check_read_back(image: CompiledImage, main: Region, network: Network, chip: Chip, weight_bits: Array) -> Check:
     """Biases, scales, headers and padding must read back too, and no conversion moves them out of a stuck bit's way.
 
@@ -161,9 +189,12 @@ def _check_read_back(image: CompiledImage, main: Region, network: Network, chip:
             f"The image {image.name} reaches byte {base + end:,}, but the fault map covers only {faultmap.stuck0.size:,}."
             " Give the map of the whole memory that the image is loaded into."
         )
-    stuck0, stuck1 = (each.ravel()[base : base + end] for each in (faultmap.stuck0, faultmap.stuck1))
-    content = main.content[:end]
-    places = base + np.flatnonzero((content & stuck0 | ~content & stuck1) * loaded[:end] & ~weight_bits[:end])
+    memory = _in_faulty_memory(image, main, chip)
+    checked_bits = np.where(memory.present & (not mapping.weights_only), np.uint8(255), np.uint8(0))
+    checked_bits[base : base + end] = ~weight_bits[:end] * loaded[:end]
+    count = loaded.sum() if mapping.weights_only else memory.present.sum()
+    stuck0, stuck1 = faultmap.stuck0.ravel(), faultmap.stuck1.ravel()
+    places = np.flatnonzero((memory.content & stuck0 | ~memory.content & stuck1) & checked_bits)
     changed, problem = len(places), ""
     if changed:
         row, column = divmod(int(places[0]), faultmap.shape[1])
@@ -174,7 +205,7 @@ def _check_read_back(image: CompiledImage, main: Region, network: Network, chip:
     return Check(
         name="weights' bytes read back" if mapping.weights_only else "rest of the image reads back",
         passed=not changed,
-        figure=f"{changed:,} of {int(loaded.sum()):,} bytes change on this chip",
+        figure=f"{changed:,} of {count:,} bytes change on this chip",
         limit="none may change",
         value=changed,
         problem=problem,

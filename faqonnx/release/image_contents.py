@@ -16,13 +16,20 @@ from faqonnx.release.checks import Check
 
 _REST = "rest of the image is the model's"
 _COMPILE = "add --compile, to compare the image with a new one"
-_LEAST_TAIL = 4  # bytes; fewer could match by chance
 _SHIFTS = range(-128, 129)  # by which alignment may move what lies beside the metadata
 _ROOM_FOR_ENTRY = 128  # the bytes that a file format may spend on an entry of metadata, besides its text
 
 
 def undecided(name: str, figure: str, problem: str) -> Check:
     return Check(name=name, passed=False, undecided=True, figure=figure, limit="must be shown", problem=problem)
+
+
+_IRREPRODUCIBLE = undecided(
+    _REST,
+    "differs with each build",
+    "the compiler makes another image of the same file each time, so this one cannot be compared. Make its builds"
+    " reproducible and learn the mapping again, or use `faqonnx fleet --compile`, which judges the image that it makes",
+)
 
 
 def _compared(name: str, figure: str, limit: str, problem: str) -> Check:
@@ -51,25 +58,31 @@ def check_learned(image: CompiledImage, keys: ImageKeys, network: Network, weigh
     aligned = keys.align(image)
     values, value_bytes = _check_values(aligned, keys, network)
     length = _check_length(image, keys, network)
-    if not length.passed and not length.undecided:  # nothing else is then sure to be in its place
+    if not length.passed:  # nothing else is then sure to be in its place
         return [length, values]
     incidental = unpack_ranges(keys.incidental, len(weight_bits))
     rest_bits = np.where(value_bytes | incidental, np.uint8(0), ~weight_bits)
     unvarying = incidental | (rest_bits == 255) & ~unpack_ranges(keys.derived, len(weight_bits))
-    # A file may leave out another memory, if nothing in that varies with the model.
+    # A raw file cannot hold another memory. It need not, if nothing in that varies with the model.
     regions = [
         (region, part)
         for region, part in keys.regions
-        if region is keys or aligned.present[part].any() or not unvarying[part].all()
+        if region is keys or aligned.address is not None or not unvarying[part].all()
     ]
     if image.rebuilt:
         wanted = np.zeros_like(rest_bits)
         for _, part in regions:
-            wanted[part] = rest_bits[part]
-        return [length, values, _check_rebuilt(aligned, keys.align(image.rebuilt), wanted)]
-    rest = _check_fixed(aligned, keys, regions, network, rest_bits)
-    elsewhere = sum(int(region.present.sum()) for region in image.regions) - int(aligned.present.sum())
-    elsewhere -= len(keys.main_region(image).content) - keys.length
+            wanted[part] = np.where(incidental[part], np.uint8(0), ~weight_bits[part])
+        for checksum in keys.checksums:  # it has been computed, and may cover a time stamp
+            wanted[checksum.place] = 0
+        grown = replace(keys, length=len(keys.main_region(image).content))
+        rest = _check_rebuilt(grown.align(image), grown.align(image.rebuilt), keys.stretch(image, wanted))
+        return [length, values, _IRREPRODUCIBLE if keys.irreproducible and not rest.passed else rest]
+    if keys.irreproducible:
+        return [length, values, _IRREPRODUCIBLE]
+    added = len(keys.main_region(image).content) - keys.length
+    rest = _check_fixed(aligned, keys, regions, network, rest_bits, added)
+    elsewhere = sum(int(region.present.sum()) for region in image.regions) - int(aligned.present.sum()) - added
     if rest.passed and elsewhere > 0:
         rest = replace(rest, figure=f"{rest.figure}; {elsewhere:,} for other memories are no part of the learned image")
     return [length, values, rest]
@@ -108,18 +121,8 @@ def _check_length(image: CompiledImage, keys: ImageKeys, network: Network) -> Ch
     elif keys.tail is not None:
         longest += sum(2 * len(text) + _ROOM_FOR_ENTRY for text in texts)
     figure, limit = f"{len(content):,} bytes", f"{shortest:,}" + f" to {longest:,}" * (longest > shortest)
-    if not shortest <= len(content) <= longest:
-        return _compared(name, figure, limit, f"the image has {figure}, but the compiler's has {limit}")
-    if longest > shortest:
-        file = content.tobytes()
-        is_anchored = (keys.tail or 0) >= _LEAST_TAIL or file.endswith(texts[-1])
-        if not is_anchored or not all(text in file for text in texts):
-            problem = (
-                f"the image of {figure} does not hold the model's metadata whole, by which it would be longer than the"
-                f" {shortest:,} that were learned. It may be cut or padded: compile it again, or {_COMPILE}"
-            )
-            return undecided(name, figure, problem)
-    return _compared(name, figure, limit, "")
+    problem = "" if shortest <= len(content) <= longest else f"the image has {figure}, but the compiler's has {limit}"
+    return _compared(name, figure, limit, problem)
 
 
 def _check_values(image: Region, keys: ImageKeys, network: Network) -> tuple[Check, Array]:
@@ -150,9 +153,17 @@ def _check_values(image: Region, keys: ImageKeys, network: Network) -> tuple[Che
 
 
 def _check_fixed(
-    image: Region, keys: ImageKeys, regions: list[tuple[RegionKeys, slice]], network: Network, rest_bits: Array
+    image: Region,
+    keys: ImageKeys,
+    regions: list[tuple[RegionKeys, slice]],
+    network: Network,
+    rest_bits: Array,
+    added: int,
 ) -> Check:
-    """The bytes that never varied must be as they were. Those that vary in an unknown way cannot be compared."""
+    """The bytes that never varied must be as they were. Those that vary in an unknown way cannot be compared.
+
+    Nor can the bytes that were `added` for the model's metadata.
+    """
     if unvaried_digest(network.model, keys.constants) != keys.model_sha256:
         problem = (
             "the model has other nodes or constants than the one that the mapping was learned from, so the rest of its"
@@ -171,13 +182,13 @@ def _check_fixed(
             )
             return _compared(_REST, "fixed bytes differ", "none may differ", problem)
         compared += int(np.count_nonzero(fixed_bits[part]))
-    if count := int(derived.sum()):
+    if count := int(derived.sum()) + added:
         problem = (
             f"{count:,} bytes of the image follow from the model in no known form, so they may be stale: {_COMPILE}"
         )
         return undecided(_REST, f"{count:,} derived bytes unknown", problem)
     free = int(np.count_nonzero(incidental & image.present))
-    figure = f"{compared:,} fixed bytes are equal" + f"; {free:,} vary with the build or the metadata" * (free > 0)
+    figure = f"{compared:,} fixed bytes are equal" + f"; {free:,} vary with the build" * (free > 0)
     return _compared(_REST, figure, "none may differ", "")
 
 

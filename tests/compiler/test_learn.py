@@ -20,7 +20,7 @@ from faqonnx.compiler.command import Compiler
 from faqonnx.demo.run import MODEL
 
 HEADER = bytes(7)
-FOR_THE_REST = 7  # compilations with other metadata or constants
+FOR_THE_REST = 9  # compilations with other metadata or constants
 
 
 def tensors_of(model):
@@ -181,7 +181,7 @@ def test_an_absent_layer_is_reported_and_left_alone(compiler, tmp_path):
 def test_a_layer_that_is_stored_as_floats_never_passes_among_stuck_bits(compiler, tmp_path, dtype):
     image_of = compiler(lambda tensors: np.r_[flat(tensors[1:]), tensors[0].astype(dtype).ravel().view("i1")])
     learned, chip = learn_mapping(cnn(), COMMAND, tmp_path / "npu.toml", weights_only=True), chip_for()
-    assert (len(learned.stored_as_floats), learned.compilations, learned.derived_bytes) == (1, 15, 0)
+    assert (len(learned.stored_as_floats), learned.compilations, learned.derived_bytes) == (1, 17, 0)
 
     def verdicts(**options):
         model = convert(cnn(), chip, mapping=learned.output, fidelity=False, **options).model
@@ -350,4 +350,5 @@ def test_onnxruntime_gets_the_same_outputs_from_its_own_format_with_the_stuck_bi
     fixed = (tmp_path / "fixed.ort").read_bytes()
     assert np.array_equal(outputs(on_chip(fixed, chip)), outputs(fixed))
     assert not np.allclose(outputs(on_chip(original, chip)), outputs(original), atol=1)
-    assert gate(tmp_path / "fixed.onnx", chip, mapping=mapping, image=tmp_path / "fixed.ort").passed
+    verdict = gate(tmp_path / "fixed.onnx", chip, mapping=mapping, image=tmp_path / "fixed.ort")
+    assert verdict.status == "undecided", verdict.problems

@@ -1,8 +1,10 @@
 """With a learned mapping, the gate passes the compiler's image of an artifact, and no other."""
 
+import hashlib
 import runpy
 import struct
 import sys
+import time
 import zlib
 from pathlib import Path
 
@@ -37,10 +39,10 @@ CHIP = generate_faultmap(0.04, 0)
 def deploy(monkeypatch, tmp_path):
     """Learn a compiler and convert for it. Returns the artifact, and a function that gates the bytes of an image."""
 
-    def deployed(compile, model=None, chip=CHIP, protect=(), method="balanced", **options):
+    def deployed(compile, model=None, chip=CHIP, protect=(), method="balanced", weights_only=True, **options):
         install(monkeypatch, compile)
         model = model or cnn()
-        mapping = learn_mapping(model, COMMAND, tmp_path / "npu.toml", weights_only=True, **options).mapping
+        mapping = learn_mapping(model, COMMAND, tmp_path / "npu.toml", weights_only=weights_only, **options).mapping
         artifact = convert(model, chip, mapping=mapping, protect=protect, method=method, fidelity=False).model
 
         def judge(file, **options):
@@ -93,7 +95,7 @@ def test_other_memories_are_compared_too_and_may_hold_layers_and_constants(deplo
         assert judge(damaged).status == "failed"
 
 
-def test_a_memory_that_holds_nothing_of_the_model_may_be_left_out_but_no_record_of_the_faulty_one(deploy):
+def test_a_raw_file_may_leave_out_another_memory_but_no_file_a_record_of_the_faulty_one(deploy):
     artifact, judge = deploy(lambda model: elf(plain(model), others=CODE), section=SECTION)
     assert judge(plain(artifact)).passed
     assert judge(intel_hex(plain(artifact), others=CODE)).passed
@@ -153,8 +155,10 @@ def test_an_image_may_grow_by_the_record_of_the_conversion_but_not_be_cut_or_pad
 
     artifact, judge = deploy(compile)
     image = compile(artifact)
-    assert judge(image).passed
+    assert judge(image).status == "undecided"
+    assert judge(image, compile=COMMAND).passed
     for damaged in (
+        image[:-60] + b"\xff" + image[-59:],
         image[:-1],
         image[:-40],
         image + bytes(8),
@@ -162,6 +166,69 @@ def test_an_image_may_grow_by_the_record_of_the_conversion_but_not_be_cut_or_pad
         image.replace(b"TOY", b"T0Y"),
     ):
         assert not judge(damaged).passed
+        assert judge(damaged, compile=COMMAND).status == "failed"
+
+
+def flipped(image, place):
+    return image[:place] + bytes([image[place] ^ 1]) + image[place + 1 :]
+
+
+def test_a_hash_of_the_file_is_derived_and_excuses_nothing_beside_it(deploy):
+    def compile(model):
+        return b"NPU1" + hashlib.sha512(model.SerializeToString()).digest() + plain(model)
+
+    artifact, judge = deploy(compile)
+    image = compile(artifact)
+    assert [judge(image).status, judge(image, compile=COMMAND).status] == ["undecided", "passed"]
+    assert {judge(flipped(image, place), compile=COMMAND).status for place in (0, 3, 30, 68)} == {"failed"}
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": COMMAND}])
+def test_only_the_time_stamp_is_excused_and_not_its_neighbours_or_the_checksum_over_it(deploy, options):
+    def compile(model, magic=b"NPU1", later=0):
+        body = magic + struct.pack("<Q", time.time_ns() + later) + plain(model)
+        return body + struct.pack("<I", zlib.crc32(body))
+
+    artifact, judge = deploy(compile)
+    assert judge(compile(artifact, later=10**17), **options).passed
+    for damaged in (compile(artifact, b"NPU2"), compile(artifact)[:-4] + bytes(4)):
+        assert judge(damaged, **options).status == "failed"
+
+
+def test_a_table_in_a_random_order_is_not_excused(deploy):
+    random = np.random.default_rng(0)
+    artifact, judge = deploy(lambda model: plain(model) + random.permutation(200).astype("u1").tobytes())
+    ruined = plain(artifact) + bytes(200)
+    assert [judge(ruined).status, judge(ruined, compile=COMMAND).status] == ["undecided", "undecided"]
+
+
+@pytest.mark.parametrize(("stuck_bit", "status"), [(1, "passed"), (2, "failed")])
+def test_another_section_in_the_faulty_memory_must_read_back(deploy, stuck_bit, status):
+    def compile(model):
+        return elf(plain(model), others={ADDRESS + 0xF000: b"\1" * 8})
+
+    stuck1 = np.zeros((256, 256), "u1")
+    stuck1.ravel()[0xF003] = stuck_bit
+    artifact, judge = deploy(compile, chip=FaultMap(stuck1 * 0, stuck1), section=SECTION, weights_only=False)
+    assert judge(compile(artifact)).status == status
+    assert judge(plain(artifact)).status == "undecided"
+
+
+def test_regions_must_be_the_learned_ones(deploy):
+    artifact, judge = deploy(lambda model: elf(plain(model), others=CODE), section=SECTION)
+    image, moved = plain(artifact), {address + 0x4000: code for address, code in CODE.items()}
+    for file in (elf(image), intel_hex(image), elf(image, others=moved)):
+        assert [judge(file).status, judge(file, compile=COMMAND).status] == ["failed", "failed"]
+    assert judge(elf(image, others=CODE | {0x20000000: b"more"})).passed
+    assert judge(elf(image, others=CODE | {ADDRESS + 0xF000: b"more"})).status == "undecided"
+    with pytest.raises(InputError, match="overlap at 0x90000100"):
+        judge(elf(image, others=CODE | {ADDRESS + 0x100: b"more"}))
+
+
+def test_records_in_utf_16_need_no_byte_order_mark(deploy):
+    artifact, judge = deploy(lambda model: intel_hex(plain(model)))
+    for form, encoding in (("srec", "utf-16-le"), ("hex", "utf-16-be")):
+        assert judge(WRITERS[form](plain(artifact)).decode().encode(encoding)).passed
 
 
 def test_a_compiler_that_merges_equal_constants_is_learned(deploy):

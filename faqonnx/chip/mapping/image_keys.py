@@ -85,8 +85,9 @@ class ImageKeys(RegionKeys):
     constants: tuple[str, ...] = ()  # the tensors that it did vary
     values: tuple[StoredValues, ...] = ()
     checksums: tuple[Checksum, ...] = ()
-    derived: str = ""  # packed ranges of bytes that vary with the weights or constants, in no known form
-    incidental: str = ""  # packed ranges of bytes that differ between images of one and the same model
+    derived: str = ""  # packed ranges of bytes that vary with the weights, constants or metadata, in no known form
+    incidental: str = ""  # packed ranges of bytes that differ between images of the very same file
+    irreproducible: bool = False  # so many do that none is excused
 
     @property
     def regions(self) -> list[tuple[RegionKeys, slice]]:
@@ -104,6 +105,11 @@ class ImageKeys(RegionKeys):
             if any(other.address in spanned for other in self.others) and self.address in spanned:
                 return image.read(self.address, self.length)
         return region
+
+    def stretch(self, image: CompiledImage, mask: Array) -> Array:
+        """Undo `align` for a mask of bits. It is set throughout any added metadata."""
+        grown = max(len(self.main_region(image).content) - self.length, 0)
+        return np.insert(mask, self.length - (self.tail or 0), np.full(grown, 255, np.uint8))
 
     def align(self, image: CompiledImage) -> Region:
         """Return the bytes of all regions at the places that they had in learning, without any added metadata."""
