@@ -66,6 +66,11 @@ class Graph:
 
 
 def run(model, *arrays, optimize=False):
+    """The first output."""
+    return run_all(model, *arrays, optimize=optimize)[0]
+
+
+def run_all(model, *arrays, optimize=False):
     """Without optimisations a QDQ model runs in float, as the operator specification says."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
@@ -73,7 +78,7 @@ def run(model, *arrays, optimize=False):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     model = getattr(model, "proto", model)
     session = onnxruntime.InferenceSession(model if isinstance(model, Path) else model.SerializeToString(), options)
-    return session.run(None, {input.name: array for input, array in zip(session.get_inputs(), arrays, strict=True)})[0]
+    return session.run(None, {input.name: array for input, array in zip(session.get_inputs(), arrays, strict=True)})
 
 
 def quantized(model, feeds, form="qdq", signed=True, per_channel=True, **options):

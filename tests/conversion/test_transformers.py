@@ -3,11 +3,12 @@
 import subprocess
 import sys
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import onnx
 import pytest
-from builders import Graph, error, run
+from builders import Graph, error, run, run_all
 from decoders import WORDS, decoder, token_ids
 from onnx import TensorProto, helper, numpy_helper
 
@@ -100,8 +101,7 @@ def test_each_method_beats_the_one_before_and_the_chip_changes_none_of_their_wei
         assert np.array_equal(logits(on_chip(model, CHIP)), logits(model))
         assert gate(model, CHIP).passed
         errors.append(error(logits(model), logits(in_blocks())))
-    assert errors[0] > errors[1] > errors[2] > 0.9 * errors[3]
-    assert errors[2] < 0.7 * errors[0]
+    assert all(later < 0.85 * earlier for earlier, later in pairwise(errors))
 
 
 def test_quantizing_for_the_chip_beats_rounding_twice_and_writes_a_converted_model(tmp_path):
@@ -202,9 +202,11 @@ def test_channels_swap_within_heads_and_blocks_and_no_output_changes(build, size
     for group in channels.groups:
         renumbering.sources[group] = np.roll(group, 1)
     renumbering.apply(network)
-    outputs = logits if build is in_blocks else lambda model: run(model, x)
+    past = np.zeros((len(FRESH), 2, 0, 16), np.float32)
+    inputs = (FRESH, np.ones_like(FRESH), past, past) if build is in_blocks else (x,)
     assert network.model.proto != build()
-    assert error(outputs(network.model), outputs(build())) < 1e-5
+    for ours, theirs in zip(run_all(network.model, *inputs), run_all(build(), *inputs), strict=True):
+        assert error(ours, theirs) < 1e-5
 
 
 def test_a_decoder_without_a_usable_cache_writes_text_in_its_own_language():

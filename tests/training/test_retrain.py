@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from builders import Graph, cnn, codes_of, pictures, quantized, reads_back
+from builders import Graph, cnn, codes_of, error, pictures, quantized, reads_back, run
 
 from faqonnx import InputError, convert, evaluate, generate_faultmap, make_fault_aware, retrain
 from faqonnx.demo.run import MODEL, TEST_DATA, TRAINING_DATA
@@ -23,8 +23,9 @@ def test_retraining_with_faq_recovers_more_than_the_papers_baseline():
 def test_without_labels_it_improves_on_calibration_and_keeps_the_graph(form):
     result = retrain(cnn(*form), CHIP, pictures(256), epochs=10, batch_size=16, protect="last")
     assert result.best_epoch > 0
-    # The dynamic form's gain is within its requantization noise, and shows only in the held-back loss above.
-    assert result.after.sqnr_db > result.before.sqnr_db - 0.1 * (form[0] == "dynamic")
+    calibrated, fresh = convert(cnn(*form), CHIP, data=pictures(256), protect="last").model, pictures(512, seed=5)
+    expected = run(cnn(*form), fresh)
+    assert error(run(result.model, fresh), expected) < error(run(calibrated, fresh), expected)
     assert result.model.proto.graph.node == cnn(*form).graph.node
     assert [reads_back(codes, CHIP) for codes in codes_of(result.model).values()] == [True] * 9 + [False]
 
