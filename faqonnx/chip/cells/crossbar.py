@@ -4,13 +4,13 @@ So a stuck cell can often be made up for by its neighbours. A byte of the fault 
 that cell's level.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from faqonnx.base.errors import InputError
-from faqonnx.base.weight import Array, NumberFormat, blocks
+from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.protocol import (
     Cells,
     FaultPatterns,
@@ -55,7 +55,7 @@ class Crossbar:
         return np.asarray(held @ self.significance + (0 if self.differential else self.values.start))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class CrossbarCells(Cells):
     """The cells that one layer meets. Weight k of filter n meets the pattern `numbers[filter_index[n], input_index[k]]`.
 
@@ -63,8 +63,6 @@ class CrossbarCells(Cells):
     format's middle.
     """
 
-    layer: str
-    format: NumberFormat
     crossbar: Crossbar
     stuck0: Array  # [patterns, cells]
     stuck1: Array
@@ -122,13 +120,11 @@ class CrossbarCells(Cells):
             read[rows][lost] = self.crossbar.read(healthy[places[lost]], *masks) + self.format.middle
         return read
 
-    def rounding_to(self, format: NumberFormat) -> "CrossbarCells":
-        return replace(self, format=format)
-
-    def noise(self, rate: float) -> float:
+    @property
+    def noise_variance(self) -> float:
         """A cell gets stuck at its lowest or its highest level, and is taken to have held each level equally often."""
         squared_levels = np.square(np.arange(1 << self.crossbar.cell_bits)).mean()
-        return float(rate * squared_levels * np.square(self.crossbar.significance).sum())
+        return float(self.unknown_rate * squared_levels * np.square(self.crossbar.significance).sum())
 
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:
         raise InputError(
@@ -161,7 +157,7 @@ class CrossbarCells(Cells):
         return RoundingTable(self._entries, starts, self.format)
 
     @property
-    def why_no_costs(self) -> str | None:
+    def no_table_reason(self) -> str | None:
         return None
 
     def rounding_costs(self) -> RoundingCosts:
@@ -210,7 +206,7 @@ class CrossbarCells(Cells):
         ]
         codes = np.stack(halves, 2).reshape(len(held), -1).astype(np.int32) + format.low
         if format.fallback and (lost := ~held.any(1)).any():
-            wider = self.rounding_to(format.fallback)._nearest_codes[lost]
+            wider = self.with_format(format.fallback)._nearest_codes[lost]
             codes[lost] = wider[:, 2 * (format.low - format.fallback.low) :][:, : codes.shape[1]]
         return codes
 

@@ -6,7 +6,8 @@ To add a kind of cell, subclass `Cells` in a new file of this folder, and return
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -66,10 +67,13 @@ def code_columns(codes: Array, count: int) -> Array:
     return columns
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Cells(ABC):
     """The memory cells that hold one layer's weights. Arrays of codes have the shape [filters, inputs]."""
 
+    layer: str
     format: NumberFormat  # the codes that the hardware can store, and the bits that stand for them
+    unknown_rate: float = 0.0  # the chance that a cell is stuck although the fault map does not say so
 
     @property
     @abstractmethod
@@ -84,21 +88,38 @@ class Cells(ABC):
         """Return which of these codes the chip does not deliver as they were written."""
         return np.asarray(self.read_back(codes) != codes)
 
-    def rounding_to(self, format: NumberFormat) -> "Cells":
+    def with_format(self, format: NumberFormat) -> Self:
         """Return the same cells, to round into a narrower range if they can. Its `fallback` is their present format."""
+        return replace(self, format=format)
+
+    def for_rounding(self, codes: Array) -> Self:
+        """Return the cells to round these codes by. A memory with ECC decides here which stuck bits it will correct."""
         return self
 
-    def aimed_at(self, codes: Array) -> "Cells":
-        """Return the cells to round these codes by. A memory that can forgive some faults decides here which."""
-        return self
-
-    def settled(self, codes: Array) -> Array:
-        """Finish a whole layer that was rounded weight by weight, in a memory whose weights depend on one another."""
+    def match_check_bits(self, codes: Array) -> Array:
+        """Change a layer that was rounded weight by weight until its check bits, if it has any, can be stored too."""
         return codes
 
+    @property
+    def noise_variance(self) -> float:
+        """The mean squared error that misreading adds to a code. Half of the unknown stuck bits flip their bit."""
+        return float(self.unknown_rate / 2 * (4**self.format.bits - 1) / 3)
+
+    def rounding_to(self, format: NumberFormat) -> Self:
+        return self.with_format(format)
+
+    def aimed_at(self, codes: Array) -> Self:
+        return self.for_rounding(codes)
+
+    def settled(self, codes: Array) -> Array:
+        return self.match_check_bits(codes)
+
     def noise(self, rate: float) -> float:
-        """Return the mean squared error that a further share of stuck bits adds to a code. Half of them flip their bit."""
-        return float(rate / 2 * (4**self.format.bits - 1) / 3)
+        return replace(self, unknown_rate=rate).noise_variance
+
+    @property
+    def why_no_costs(self) -> str | None:
+        return self.no_table_reason
 
     @abstractmethod
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:
@@ -121,16 +142,16 @@ class Cells(ABC):
 
     @abstractmethod
     def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
-        """Return the table for these weights. Check `why_no_costs` and call `require_usable` first."""
+        """Return the table for these weights. Check `no_table_reason` and call `require_usable` first."""
 
     @property
     @abstractmethod
-    def why_no_costs(self) -> str | None:
+    def no_table_reason(self) -> str | None:
         """The reason why `rounding_costs` and `rounding_table` are not available, as a clause about the layer, or None if it is."""
 
     @abstractmethod
     def rounding_costs(self) -> RoundingCosts:
-        """Return the error that `nearest` would leave, for every code in every cell. Check `why_no_costs` first."""
+        """Return the error that `nearest` would leave, for every code in every cell. Check `no_table_reason` first."""
 
 
 def refuse_cells(layer: str, useless: Array, filter_index: Array, input_index: Array, reason: str) -> None:

@@ -108,11 +108,10 @@ class Padding:
     errors: Array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SecdedCells(Cells):
     """`data` has the stuck bits that the weights meet, and `rounded_by` those of them that are not forgiven."""
 
-    format: NumberFormat
     words: Words
     data: StuckBits
     rounded_by: StuckBits
@@ -148,7 +147,7 @@ class SecdedCells(Cells):
         count = self.words.count(wrong) + np.bitwise_count(wrong_checks) + self.padding.errors
         return np.asarray((count > 1)[self.words.word].reshape(codes.shape))
 
-    def aimed_at(self, codes: Array) -> "SecdedCells":
+    def for_rounding(self, codes: Array) -> "SecdedCells":
         """Forgive the stuck bit of each word that would cost these codes the most."""
         words, flat = self.words, codes.ravel()
         masks = [self.data.per_weight(mask).ravel() for mask in (self.data.stuck0, self.data.stuck1)]
@@ -175,34 +174,34 @@ class SecdedCells(Cells):
         indices = {"filter_index": np.arange(len(codes)), "input_index": np.arange(codes.shape[1])}
         return replace(self, rounded_by=replace(self.data, stuck0=stuck0, stuck1=stuck1, **indices))  # type: ignore[arg-type]
 
-    def rounding_to(self, format: NumberFormat) -> "SecdedCells":
-        data, rounded_by = self.data.rounding_to(format), self.rounded_by.rounding_to(format)
+    def with_format(self, format: NumberFormat) -> "SecdedCells":
+        data, rounded_by = self.data.with_format(format), self.rounded_by.with_format(format)
         return replace(self, format=format, data=data, rounded_by=rounded_by)
 
-    def settled(self, codes: Array) -> Array:
+    def match_check_bits(self, codes: Array) -> Array:
         """Flip low bits of the weights until no word has two wrong bits."""
         wrong, mismatch = self._errors(codes)
         stuck = self.check0 | self.check1
         is_spent = self.words.count(wrong) + self.padding.errors > 0
-        unsettled = np.flatnonzero(np.bitwise_count(mismatch) > np.where(is_spent, 0, 1))
+        failing = np.flatnonzero(np.bitwise_count(mismatch) > np.where(is_spent, 0, 1))
         # A word that has not used its forgiven bit may leave one check bit wrong.
-        binding = np.where(is_spent, stuck, stuck ^ mismatch & -mismatch)[unsettled]
+        binding = np.where(is_spent, stuck, stuck ^ mismatch & -mismatch)[failing]
         stored = self.format.encode(codes).flatten()
-        self._flip_low_bits(stored, unsettled, binding, mismatch[unsettled] & binding)
+        self._flip_low_bits(stored, failing, binding, mismatch[failing] & binding)
         result = self.format.decode(stored).reshape(codes.shape)
         if (lost := self.misread(result) | (result < self.format.low) | (result > self.format.high)).any():
             if self.format.fallback:
-                return self.rounding_to(self.format.fallback).settled(result)
+                return self.with_format(self.format.fallback).match_check_bits(result)
             filter, input = np.argwhere(lost)[0]
             raise UnusableCellError(
-                f"Layer {self.data.layer}: no values of its weights keep the word of weight {input} of filter {filter} to one"
+                f"Layer {self.layer}: no values of its weights keep the word of weight {input} of filter {filter} to one"
                 " wrong bit. Keep this layer in fault-free memory (--protect)."
             )
         return result
 
     def nearest(self, codes: Array) -> Array:
         self.require_usable()
-        return self.settled(self.aimed_at(codes).rounded_by.nearest(codes))
+        return self.match_check_bits(self.for_rounding(codes).rounded_by.nearest(codes))
 
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:
         raise InputError(
@@ -213,7 +212,7 @@ class SecdedCells(Cells):
         self.rounded_by.require_usable()
         if (self.padding.errors > 1).any():
             raise UnusableCellError(
-                f"Layer {self.data.layer}: a word that it does not fill has two bits stuck at 1 in the padding, which is"
+                f"Layer {self.layer}: a word that it does not fill has two bits stuck at 1 in the padding, which is"
                 ' taken to be zeros. Set padding = "as_stuck" in the mapping if your loader can write the bytes that'
                 " `inspect --export` gives, or keep this layer in fault-free memory (--protect)."
             )
@@ -225,8 +224,8 @@ class SecdedCells(Cells):
         return self.rounded_by.rounding_table(filters, inputs)
 
     @property
-    def why_no_costs(self) -> str | None:
-        return self.data.why_no_costs
+    def no_table_reason(self) -> str | None:
+        return self.data.no_table_reason
 
     def rounding_costs(self) -> RoundingCosts:
         """They take no account of the forgiven bits, which are chosen afterwards."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from faqonnx.base.weight import Array, NumberFormat, blocks
+from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.nearest import NO_CODE, TABLE_BITS, lookup_table, nearest
 from faqonnx.chip.cells.protocol import (
     Cells,
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from faqonnx.chip.mapping.placement import Placement
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class StuckBits(Cells):
     """The stuck bits that one layer's weights meet. `Cells` in protocol.py describes the public members.
 
@@ -32,8 +32,6 @@ class StuckBits(Cells):
     meets `stuck0[filter_index[n], input_index[k]]`. Bit b of a mask stands for bit b of the stored weight.
     """
 
-    layer: str
-    format: NumberFormat
     stuck0: Array
     stuck1: Array
     filter_index: Array
@@ -69,9 +67,6 @@ class StuckBits(Cells):
     def select(self, filters: slice | Array) -> "StuckBits":
         """Return the cells of these filters alone."""
         return replace(self, filter_index=self.filter_index[filters])
-
-    def rounding_to(self, format: NumberFormat) -> "StuckBits":
-        return replace(self, format=format)
 
     def per_weight(self, tile: Array) -> Array:
         """Expand an array of the tile's shape to one entry for each weight."""
@@ -115,13 +110,13 @@ class StuckBits(Cells):
         return RoundingTable(lookup_table(self.format, 2).entries, starts, self.format)
 
     @property
-    def why_no_costs(self) -> str | None:
+    def no_table_reason(self) -> str | None:
         if self.format.bits <= TABLE_BITS:
             return None
         return f"its weights have {self.format.bits} bits, and reordering weighs the faults of up to {TABLE_BITS}"
 
     def rounding_costs(self) -> RoundingCosts:
-        assert self.why_no_costs is None
+        assert self.no_table_reason is None
         self.require_usable()
         lookup = lookup_table(self.format, 1)
         starts, patterns = np.unique(lookup.row_starts(self.stuck0, self.stuck1), return_inverse=True)

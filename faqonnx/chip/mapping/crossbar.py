@@ -1,12 +1,12 @@
 """A placement in a crossbar, where each weight takes several cells of a row, and perhaps several rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from faqonnx.base.errors import InputError
-from faqonnx.base.weight import Array
+from faqonnx.base.weight import Array, NumberFormat
 from faqonnx.chip.cells.crossbar import Crossbar, CrossbarCells
 from faqonnx.chip.cells.protocol import FaultPatterns
 from faqonnx.chip.faultmap import FaultMap
@@ -55,6 +55,12 @@ class CrossbarPlacement(LoopPlacement):
                 numbers[1:].reshape(masks[0].shape[:2]).astype(np.int32), tile.filter_index, tile.input_index
             ),
         )
+
+    def widened(self) -> "CrossbarPlacement | None":
+        own, low, high = self.weight.format, self.crossbar.values[0], self.crossbar.values[-1]
+        if own.low - own.middle <= low and high <= own.high - own.middle:
+            return None
+        return replace(self, format=NumberFormat(16, True, low, high))
 
     def read_back(self, codes: Array, known: FaultMap, actual: FaultMap) -> Array:
         """The levels are chosen for the known faults alone."""

@@ -118,6 +118,10 @@ class Placement(ABC):
         self.require_bits(faultmap)
         return StuckBits.gather(self, faultmap)
 
+    def widened(self) -> "Placement | None":
+        """Return the same places for int16 codes, if the cells can hold more values than the weights' own format has."""
+        return None
+
     def read_back(self, codes: Array, known: FaultMap, actual: FaultMap) -> Array:
         """Return what a chip with the `actual` faults computes with, if it is loaded as for the `known` ones."""
         return self.cells(actual).read_back(codes)

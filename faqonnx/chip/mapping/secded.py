@@ -96,6 +96,7 @@ class SecdedPlacement(LoopPlacement):
         offset = written.syndrome ^ np.uint16(self.layout.inverted_checks)
         padding = Padding(offset, filled.syndrome ^ written.syndrome, filled.errors - written.errors)
         return SecdedCells(
+            layer=self.weight.name,
             format=self.format,
             words=self._words[0],
             data=data,

@@ -34,7 +34,8 @@ def brute_force(targets, stuck0, stuck1, format):
 def cells_with(masks, format, inputs):
     """One filter for each fault pattern."""
     stuck0, stuck1 = np.array(masks, f"u{format.dtype.itemsize}").T[:, :, None]
-    return StuckBits("layer", format, stuck0, stuck1, np.arange(len(masks)), np.zeros(inputs, int))
+    indices = {"filter_index": np.arange(len(masks)), "input_index": np.zeros(inputs, int)}
+    return StuckBits(layer="layer", format=format, stuck0=stuck0, stuck1=stuck1, **indices)
 
 
 def patterns(digits):

@@ -12,14 +12,13 @@ from faqonnx.chip.mapping.placement import Placement
 CHIP = generate_faultmap(0.05, 0)
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class CoarseCells(Cells):
     """A kind of cell that has no masks: each filter's cells hold only the multiples of that filter's step."""
 
-    format: NumberFormat
     steps: np.ndarray
     inputs: int
-    why_no_costs: str | None = None
+    no_table_reason: str | None = None
     fixed_bits = rounding_table = None  # only campaigns and blocks ask for these
 
     @property
@@ -40,17 +39,17 @@ class CoarseCells(Cells):
         return lambda targets: (np.ceil(targets / steps - 0.5) * steps).clip(-128, 128 - steps).astype(np.int8)
 
     def rounding_costs(self):
-        assert self.why_no_costs is None
+        assert self.no_table_reason is None
         codes, filters = np.arange(256).astype(np.int8), np.arange(len(self.steps))
         patterns = FaultPatterns(filters[:, None], filter_index=filters, input_index=np.zeros(self.inputs, int))
         return RoundingCosts(patterns, (self.nearest(codes) - codes.astype(np.float32)) ** 2)
 
 
-@pytest.mark.parametrize("why_no_costs", [None, "its cells give no costs"])
-def test_another_kind_of_cell_needs_only_the_protocol(monkeypatch, why_no_costs):
+@pytest.mark.parametrize("no_table_reason", [None, "its cells give no costs"])
+def test_another_kind_of_cell_needs_only_the_protocol(monkeypatch, no_table_reason):
     def cells(placement, faultmap):
         steps = np.where(np.arange(placement.weight.filters) % 3, 1, 32)[:, None]
-        return CoarseCells(placement.format, steps, placement.weight.inputs, why_no_costs)
+        return CoarseCells(steps, placement.weight.inputs, no_table_reason, layer="a", format=placement.format)
 
     monkeypatch.setattr(Placement, "cells", cells)
     balanced, nearest = (convert(cnn(), CHIP, method=method).model for method in ("balanced", "nearest"))
@@ -72,12 +71,12 @@ def test_the_costs_are_the_errors_that_nearest_leaves(bits):
     costs = cells.rounding_costs()
     patterns = costs.patterns.numbers[np.ix_(costs.patterns.filter_index, costs.patterns.input_index)]
     found = costs.squared_errors[patterns, code_columns(codes, costs.squared_errors.shape[1])]
-    assert cells.why_no_costs is None
+    assert cells.no_table_reason is None
     assert np.array_equal(found, (cells.nearest(codes) - codes.astype(int)) ** 2)
 
 
 def test_wide_cells_say_why_they_have_no_costs():
-    assert "16 bits" in cells_of(16).why_no_costs
+    assert "16 bits" in cells_of(16).no_table_reason
 
 
 def test_the_fixed_bits_are_the_stuck_ones():

@@ -90,7 +90,7 @@ def test_the_forgiven_bit_is_the_one_that_helps_most():
     wrong = np.bitwise_count(values & next(masks) | ~values & next(masks))
     errors = np.square(values - codes.reshape(-1, 8, 1).astype(int))
     exact, forgiven = (np.where(wrong <= most, errors, 1 << 20).min(2) for most in (0, 1))
-    found = np.square(cells.aimed_at(codes).rounded_by.nearest(codes).astype(int) - codes).reshape(-1, 8).sum(1)
+    found = np.square(cells.for_rounding(codes).rounded_by.nearest(codes).astype(int) - codes).reshape(-1, 8).sum(1)
     assert np.array_equal(found, exact.sum(1) - (exact - forgiven).max(1))
 
 
