@@ -9,12 +9,12 @@ from onnx import ValueInfoProto
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
-from faqonnx.conversion.last_layers import is_lost, last_layers
 from faqonnx.conversion.result import Likeness
 from faqonnx.conversion.statistics.made_up import made_up
 from faqonnx.data.dataset import Batch
 from faqonnx.data.signature import Signature
 from faqonnx.data.tokens import TokenInputs
+from faqonnx.evaluation.last_layers import is_lost, last_layers
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.evaluation.tasks.choice import choose_task
@@ -139,7 +139,7 @@ class Baseline:
             batches, self._named(model, ours), self._named(model, expected), strict=True
         ):
             scores.add(batch, outputs, task.read(batch, reference))
-        closeness = task.closeness(scores.measurements)
+        closeness = task.compare(scores.measurements)
         # Made-up tokens are no text, so they have no perplexity to speak of.
         figures = [figure for name, figure in scores.figures.items() if not (self.synthetic and "perplexity" in name)]
         return Likeness(
@@ -148,8 +148,8 @@ class Baseline:
             figures={figure.name: figure.value for figure in figures},
             in_words=", ".join(f"{figure.title} {figure.form.format(figure.value)}" for figure in figures),
             score=closeness.score,
-            is_far=closeness.far,
-            telling=closeness.telling,
+            is_far=closeness.is_far,
+            telling=closeness.is_conclusive,
             meanings={figure.label: figure.meaning for figure in figures},
         )
 

@@ -7,7 +7,7 @@ from decoders import WIDTH, decoder, merged_decoder
 from onnx import helper
 
 import faqonnx
-from faqonnx.conversion.fidelity import Baseline
+from faqonnx.conversion.probed import outputs_on_probes
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
@@ -72,13 +72,13 @@ def decoder_with_a_second_output():
 )
 def test_one_ruined_head_output_or_branch_is_far_and_a_nudged_one_is_not(build, ruined):
     model = Model.load(build())
-    baseline = Baseline.made_up(find_network(model))
+    reference = outputs_on_probes(find_network(model))
 
     def is_far(damage):
-        likeness = baseline.compare(
+        comparison = reference.compare(
             model, TaskOptions(), lambda each: damage(each.codes()) if each.name == ruined else None
         )
-        return likeness.is_far
+        return comparison.is_far
 
     assert is_far(np.random.default_rng(0).permutation)
     assert not is_far(lambda codes: codes ^ 1)

@@ -17,6 +17,7 @@ from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
 from faqonnx.data.dataset import Dataset
 from faqonnx.data.signature import picture_size
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.evaluation.figure import Figure
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model
@@ -67,11 +68,9 @@ class Example:
 
 @dataclass(frozen=True)
 class Closeness:
-    """How close a model is to the original, in short. A conversion reports it, and chooses between results by it."""
-
-    score: float  # the higher the closer; only scores on the same samples can be compared
-    far: bool  # so far that the model is probably of no use
-    telling: bool  # whether these samples could show a loss at all
+    score: float
+    far: bool
+    telling: bool
 
 
 class Task(ABC):
@@ -103,9 +102,10 @@ class Task(ABC):
     def figures(self, measurements: Measurements) -> list[Figure]:
         """The figures that these measurements allow, which depends on whether there were labels and a reference."""
 
-    @abstractmethod
-    def closeness(self, measurements: Measurements) -> Closeness:
+    def compare(self, measurements: Measurements) -> Comparison:
         """Sum up measurements that were made against a reference, perhaps on few or made-up samples."""
+        old = self.closeness(measurements)  # type: ignore[attr-defined]
+        return Comparison(old.score, old.far, old.telling)
 
     @abstractmethod
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array | None:
