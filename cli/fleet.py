@@ -6,17 +6,13 @@ import click
 import faqonnx
 
 from . import options
-from .output import EXIT_CODES, present, progress_bar
+from .output import EXIT_CODES, call_and_present
 
 
 @click.command()
 @options.model
 @click.argument("chips", nargs=-1, required=True, type=options.FILE)
-@options.data("Samples to judge by", required=False)
-@options.classes
-@options.labels
-@options.task
-@options.metric
+@options.judging(required=False)
 @options.method("--calibration-data")
 @options.calibration_data
 @options.limits
@@ -30,19 +26,8 @@ from .output import EXIT_CODES, present, progress_bar
 @options.workers
 @options.reports
 @options.as_json
-def fleet(
-    model: Path,
-    chips: tuple[Path, ...],
-    data: str | None,
-    output: Path,
-    reports: list[Path],
-    as_json: bool,
-    **settings: Any,
-) -> int:
+def fleet(chips: tuple[Path, ...], output: Path, **settings: Any) -> int:
     """Convert for many chips, and gate each result."""
     if click.get_current_context().get_parameter_source("timeout") is click.core.ParameterSource.DEFAULT:
         del settings["timeout"]
-    with progress_bar() as progress:
-        result = faqonnx.fleet(model, chips, data, output, progress=progress, **settings)
-    present(result, as_json, reports)
-    return EXIT_CODES[result.status]
+    return EXIT_CODES[call_and_present(faqonnx.fleet, faultmaps=chips, folder=output, **settings).status]

@@ -3,51 +3,26 @@
 import signal
 import sys
 import traceback
+from importlib import import_module
 
 import click
 
 import faqonnx
 from faqonnx.base.errors import InputError
 
-from .bottleneck import bottleneck
-from .campaign import campaign
-from .convert import convert
-from .demo import demo
-from .evaluate import evaluate
-from .faultmap import faultmap
-from .fleet import fleet
-from .gate import gate
 from .gate_files import VerdictFiles
-from .harden import harden
-from .inspect import inspect
-from .mapping import mapping
 from .output import say
-from .quantize import quantize
-from .retrain import retrain
-from .split import split
-from .sweep import sweep
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
+# Each is the function of that name, in the file of that name.
+COMMANDS = (
+    *("demo", "convert", "evaluate", "faultmap", "mapping", "quantize", "retrain", "inspect", "gate", "sweep", "fleet"),
+    *("campaign", "split", "bottleneck", "harden"),
+)
 
 
 @click.group(
-    commands=[
-        demo,
-        convert,
-        evaluate,
-        faultmap,
-        mapping,
-        quantize,
-        retrain,
-        inspect,
-        gate,
-        sweep,
-        fleet,
-        campaign,
-        split,
-        bottleneck,
-        harden,
-    ],
+    commands=[getattr(import_module(f".{name}", __package__), name) for name in COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(faqonnx.__version__, prog_name="faqonnx")

@@ -72,6 +72,11 @@ def data(purpose: str, required: bool = True) -> Decorator:
     )
 
 
+def judging(purpose: str = "Samples to judge by", required: bool = True) -> Decorator:
+    """The data that judges a model, and all that says how."""
+    return together(data(purpose, required), classes, labels, task, metric)
+
+
 def method(data_option: str) -> Decorator:
     return click.option(
         "--method",
@@ -83,10 +88,7 @@ def method(data_option: str) -> Decorator:
 
 
 def output(help: str, required: bool = True) -> Decorator:
-    return together(
-        click.option("-o", "--output", type=FILE, required=required, help=help),
-        force,
-    )
+    return together(click.option("-o", "--output", type=FILE, required=required, help=help), force)
 
 
 def compiler(help: str, required: bool) -> Decorator:

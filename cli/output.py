@@ -1,9 +1,10 @@
 """What the commands print."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
@@ -11,14 +12,25 @@ import faqonnx
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.base.text import printable
-from faqonnx.report.document import Document, Fact, Table
+from faqonnx.report.document import Document, Table
 from faqonnx.report.summaries import describe
 
 EXIT_CODES = {"passed": 0, "failed": 1, "undecided": 2}
+AnyResult = TypeVar("AnyResult", bound=Result)
 
 
 def say(text: str = "", *, error: bool = False) -> None:
     click.echo(printable(text), err=error)
+
+
+def call_and_present(
+    function: Callable[..., AnyResult], /, *, as_json: bool, reports: Sequence[Path] = (), **settings: Any
+) -> AnyResult:
+    """Call a public function under a progress bar, with a command's options as its keywords, and present its result."""
+    with progress_bar() as progress:
+        result = function(progress=progress, **settings)
+    present(result, as_json, reports)
+    return result
 
 
 def present(
@@ -35,18 +47,14 @@ def present(
 
 def print_document(document: Document, written: Sequence[Path | None] = ()) -> None:
     """Print the parts of a document, with an empty line between them."""
-    facts = _facts([*document.facts, ("Written to", ", ".join(str(path) for path in written if path))])
+    given = [*document.facts, ("Written to", ", ".join(str(path) for path in written if path))]
+    width = max((len(name) for name, value in given if value), default=0)
+    facts = [f"{name:<{width}}  {value}" for name, value in given if value]
     tables = [_table(table) for table in document.tables if table.brief]
     parts = [*tables, facts] if document.tables_first else [facts, *tables]
     for place, lines in enumerate(filter(any, [*parts, [document.verdict], document.afterword])):
         for line in ["", *lines] if place else lines:
             say(line)
-
-
-def _facts(facts: Iterable[Fact]) -> Sequence[str]:
-    shown = [(name, value) for name, value in facts if value]
-    width = max((len(name) for name, _ in shown), default=0)
-    return [f"{name:<{width}}  {value}" for name, value in shown]
 
 
 def _table(table: Table) -> Sequence[str]:
@@ -67,11 +75,9 @@ def progress_bar() -> Iterator[Progress]:
 
     with Bar(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Starting", total=None)
-        stages = [""]
 
         def report(stage: str, done: int, total: int | None) -> None:
-            if stage != stages[-1]:
-                stages.append(stage)
+            if stage != bar.tasks[0].description:
                 bar.reset(task, completed=done)
             bar.update(task, description=stage, completed=done, total=total)
 

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -7,7 +6,7 @@ import faqonnx
 from faqonnx.base.text import split_list
 
 from . import options
-from .output import present, progress_bar
+from .output import call_and_present
 
 
 def fault_rates(text: str) -> list[float]:
@@ -16,11 +15,7 @@ def fault_rates(text: str) -> list[float]:
 
 @click.command()
 @options.model
-@options.data("Samples to judge by")
-@options.classes
-@options.labels
-@options.task
-@options.metric
+@options.judging()
 @options.calibration_data
 @click.option(
     "--rates",
@@ -41,11 +36,9 @@ def fault_rates(text: str) -> list[float]:
 @options.workers
 @options.reports
 @options.as_json
-def sweep(model: Path, data: str, reports: list[Path], as_json: bool, **settings: Any) -> None:
+def sweep(**settings: Any) -> None:
     """Measure accuracy against fault rate, for each method.
 
     Each runs with and without protected layers.
     """
-    with progress_bar() as progress:
-        result = faqonnx.sweep(model, data, progress=progress, **settings)
-    present(result, as_json, reports)
+    call_and_present(faqonnx.sweep, **settings)
