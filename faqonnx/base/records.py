@@ -3,29 +3,22 @@
 The schema is a dataclass. A field with a default is an optional key, and keys that it does not know are ignored, so
 adding an optional key needs no new version. Any other change raises the version and adds a migration.
 
-Types are checked here and not with pydantic, which takes longer to import than a small conversion takes to run.
+Types are checked with msgspec. Nearly every command reads a record, and pydantic takes ten times as long to import.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
-from functools import cache
-from types import UnionType
-from typing import Any, Generic, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
 
 from faqonnx.base.errors import InputError
 
 Record = TypeVar("Record")
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 VERSION_KEY = "format"
-
-
-class DamagedRecordError(InputError):
-    """A stored record does not fit its schema."""
-
-
-class LaterVersionError(InputError):
-    """A record was stored by a later release, in a version that this one does not know."""
 
 
 @dataclass(frozen=True)
@@ -64,64 +57,22 @@ class RecordFormat(Generic[Record]):
         try:
             for older in range(version, self.version):
                 keys = self.migrations[older](dict(keys))
-            return cast(Record, _checked(keys, self.schema, ""))
+            return msgspec.convert(keys, self.schema)
         except KeyError as error:
             raise self.damaged(where, f"the key {error.args[0]} is missing") from error
-        except (ValueError, TypeError) as error:
-            raise self.damaged(where, str(error)) from error
+        except (msgspec.ValidationError, ValueError, TypeError) as error:
+            cause = re.sub(r"Object missing required field `(\w+)`", r"the key \1 is missing", str(error))
+            raise self.damaged(where, cause) from error
 
     def require_known(self, version: Any, where: str) -> None:
         """Raise an error unless this release can read that version."""
         if type(version) is not int or version < 1:
             raise self.damaged(where, "it has no version")
         if version > self.version:
-            raise LaterVersionError(
+            raise InputError(
                 f"{where} was written by a later faqonnx, in version {version} of its format; this one reads up to"
                 f" version {self.version}. Upgrade faqonnx to read it."
             )
 
-    def damaged(self, where: str, cause: str) -> DamagedRecordError:
-        return DamagedRecordError(f"{where} is damaged ({cause}). {self.remedy}")
-
-
-def _checked(value: Any, hint: Any, key: str) -> Any:
-    """Return a JSON value as the annotated type, or raise a ValueError that names its key."""
-    if hint is Any or type(value) is hint or (hint is float and type(value) is int):
-        return value
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin in (Union, UnionType):
-        return _checked_union(value, arguments, key)
-    if origin is Literal and value in arguments:
-        return value
-    if origin in (list, tuple) and isinstance(value, list):
-        hints = arguments if origin is tuple and ... not in arguments else arguments[:1] * len(value)
-        if len(hints) == len(value):
-            return origin(_checked(entry, each, key) for entry, each in zip(value, hints, strict=True))
-    if origin is dict and isinstance(value, dict):
-        return {name: _checked(entry, arguments[1], f"{key}.{name}") for name, entry in value.items()}
-    if isinstance(hint, type) and is_dataclass(hint) and isinstance(value, Mapping):
-        return _checked_object(value, hint, f"{key}." if key else "")
-    raise ValueError(f"the key {key} has a value of the wrong kind")
-
-
-def _checked_union(value: Any, hints: tuple[Any, ...], key: str) -> Any:
-    errors = []
-    for hint in hints:
-        try:
-            return _checked(value, hint, key)
-        except ValueError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def _checked_object(keys: Mapping[str, Any], schema: Any, prefix: str) -> Any:
-    hints, values = _type_hints(schema), {}
-    for each in fields(schema):
-        if each.name in keys:
-            values[each.name] = _checked(keys[each.name], hints[each.name], prefix + each.name)
-        elif each.default is MISSING and each.default_factory is MISSING:
-            raise ValueError(f"the key {prefix}{each.name} is missing")
-    return schema(**values)
-
-
-_type_hints = cache(get_type_hints)
+    def damaged(self, where: str, cause: str) -> InputError:
+        return InputError(f"{where} is damaged ({cause}). {self.remedy}")

@@ -7,8 +7,8 @@ from typing import Literal
 
 import pytest
 
-from faqonnx import Model
-from faqonnx.base.records import DamagedRecordError, LaterVersionError, RecordFormat
+from faqonnx import InputError, Model
+from faqonnx.base.records import RecordFormat
 from faqonnx.graph.records.provenance import Provenance
 
 CONVERTED = Path(__file__).parents[1] / "stored/08decc0/converted.onnx"
@@ -65,17 +65,17 @@ def test_earlier_versions_missing_options_and_unknown_keys_are_no_damage(keys):
         (json.dumps(LEAST | {"format": "3"}), "no version"),
         (json.dumps({"format": 3, "name": "a"}), "status is missing"),
         (json.dumps({"format": 1}), "title is missing"),
-        (json.dumps(LEAST | {"status": "fine"}), "key status"),
-        (json.dumps(LEAST | {"parts": [{"shape": [True]}]}), "key parts.shape"),
+        (json.dumps(LEAST | {"status": "fine"}), "'fine' - at `..status`"),
+        (json.dumps(LEAST | {"parts": [{"shape": [True]}]}), r"got `bool` - at `..parts\[0\].shape"),
     ],
 )
 def test_damage_is_named(text, cause):
-    with pytest.raises(DamagedRecordError, match=rf"It is damaged \(.*{cause}.*\). Make it again."):
+    with pytest.raises(InputError, match=rf"It is damaged \(.*{cause}.*\). Make it again."):
         FORMAT.loads(text, "It")
 
 
 def test_a_later_version_is_refused_whatever_it_holds():
-    with pytest.raises(LaterVersionError, match=r"version 4 .* up to version 3\. Upgrade"):
+    with pytest.raises(InputError, match=r"version 4 .* up to version 3\. Upgrade"):
         FORMAT.loads('{"format": 4}', "It")
 
 
