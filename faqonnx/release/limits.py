@@ -76,13 +76,8 @@ class Limits(Options):
 
     def require_met_by_original(self, reference: "Scores") -> None:
         """Which way a user's figure gets worse is not known. A limit that the original misses may be the wrong way round."""
-        for each in self._fitted_to(reference):
-            figure = reference.figures[each.figure]
-            if (
-                figure.worse == "either"
-                and not math.isnan(figure.value)
-                and not each.holds((figure.value, figure.value))
-            ):
+        for figure, each in self.with_figures(reference):
+            if figure.worse == "either" and not math.isnan(figure.value) and not each.holds_at(figure.value):
                 raise InputError(
                     f"Not even the original meets {each.written}: its {figure.name} is {figure.form.format(figure.value)}."
                     " Check the limit's direction and unit."
@@ -97,7 +92,7 @@ class Limits(Options):
     def check(self, scores: "Scores") -> list[Check]:
         """A check for each limit, and a line of information for each figure that has none."""
         scores.task.require_something_to_lose(scores.measurements)
-        figures, requirements = scores.figures, self._fitted_to(scores)
+        figures, requirements = scores.figures, [each for _, each in self.with_figures(scores)]
         checks = [_check_finite(scores)]
         for name, figure in figures.items():
             checks += [self._judge(figure, each) for each in requirements if each.figure == name] or [_shown(figure)]
@@ -111,19 +106,20 @@ class Limits(Options):
     def judged_outputs(self, scores: "Scores") -> set[str]:
         """Return the outputs that a limit judges: it reads them, can pass the model, and tells them from a constant."""
         judged = set()
-        for each in self._fitted_to(scores):
-            figure = scores.figures[each.figure]
+        for figure, each in self.with_figures(scores):
             if not figure.why_no_pass and not figure.name.startswith("reference_"):
                 read = scores.task.judged_outputs if figure.outputs is None else figure.outputs
                 judged |= {name for name in read if _beats(figure, each, figure.constants.get(name), self.confidence)}
         return judged
 
-    def _fitted_to(self, scores: "Scores") -> list[Requirement]:
-        return [each.fitted_to(scores.figures, scores.task.name) for each in self.requirements]
+    def with_figures(self, scores: "Scores") -> list[tuple["Figure", Requirement]]:
+        """Return each limit with the figure that it is on, and refuse a limit that fits none."""
+        fitted = [each.fitted_to(scores.figures, scores.task.name) for each in self.requirements]
+        return [(scores.figures[each.figure], each) for each in fitted]
 
     def _check_task_is_known(self, scores: "Scores") -> list[Check]:
         """No limit is shown to hold on a guess, and limits that all have a blind spot do not add up to a pass."""
-        limited = [scores.figures[each.figure] for each in self._fitted_to(scores)]
+        limited = [figure for figure, _ in self.with_figures(scores)]
         problems = [figure.guess for figure in limited if figure.guess]
         if all(figure.blind_spot for figure in limited if not figure.name.startswith("reference_")):
             problems += [figure.blind_spot for figure in limited if figure.blind_spot]
@@ -131,7 +127,7 @@ class Limits(Options):
 
     def _check_beats_constant(self, scores: "Scores", confidence: float) -> list[Check]:
         """If a model that ignores its input would meet every limit, then meeting them shows nothing by itself."""
-        limited = [(scores.figures[each.figure], each) for each in self._fitted_to(scores)]
+        limited = self.with_figures(scores)
         if not limited or any(_beats(figure, each, figure.constant, confidence) for figure, each in limited):
             return []
         reached = ", ".join(f"{figure.title} {figure.form.format(figure.constant)}" for figure, _ in limited)
@@ -146,11 +142,11 @@ class Limits(Options):
     def _judge(self, figure: "Figure", requirement: Requirement) -> Check:
         estimate, form = figure.estimate, figure.form.format
         side, sure = "at most" if requirement.at_most else "at least", f"{self.confidence * 100:g}% confidence"
-        found, wanted = f"the {figure.title} is {form(figure.value)}", f"{side} {form(requirement.value)}"
+        found, wanted = f"the {figure.title} is {form(figure.value)}", requirement.in_words(figure)
         bounds = estimate.bounds(self.confidence) if self.confidence else (figure.value, figure.value)
         bound = bounds[requirement.at_most]
 
-        estimate_holds = requirement.holds((figure.value, figure.value))
+        estimate_holds = requirement.holds_at(figure.value)
         undecided = estimate_holds and not requirement.holds(bounds)
         needed, problem = None, "" if estimate_holds else f"{found}, and must be {wanted}"
         if undecided:
@@ -180,7 +176,7 @@ class Limits(Options):
 
 def _beats(figure: "Figure", limit: Requirement, constant: float | None, confidence: float) -> bool:
     """Whether a model that meets the limit is shown to be better than one whose figure is that of a `constant` answer."""
-    if constant is None or not limit.holds((constant, constant)):
+    if constant is None or not limit.holds_at(constant):
         return True
     low, high = figure.estimate.bounds(confidence) if confidence else (figure.value, figure.value)
     return high < constant - _ROUNDING if limit.at_most else low > constant + _ROUNDING

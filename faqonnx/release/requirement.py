@@ -43,12 +43,20 @@ class Requirement:
         limit = round(self.value, _DIGITS)
         return round(bounds[1], _DIGITS) <= limit if self.at_most else round(bounds[0], _DIGITS) >= limit
 
+    def holds_at(self, value: float) -> bool:
+        return self.holds((value, value))
+
+    def in_words(self, figure: "Figure") -> str:
+        return f"at {'most' if self.at_most else 'least'} {figure.form.format(self.value)}"
+
     def fitted_to(self, figures: Mapping[str, "Figure"], task: str) -> "Requirement":
         """Return this limit with the name of its figure as the task spells it, or refuse a limit that does not fit."""
         names = {"accuracy": "top1"} | {name.lower(): name for name in figures}
         figure = figures.get(self.figure) or figures.get(names.get(self.figure.lower().replace("-", "_"), ""))
-        if figure is None and (doubt := next((each.why_no_pass for each in figures.values() if each.why_no_pass), "")):
-            raise InputError(f"{self.written} cannot be judged, since {doubt}.")
+        if figure is None and (
+            problem := next((each.why_no_pass for each in figures.values() if each.why_no_pass), "")
+        ):
+            raise InputError(f"{self.written} cannot be judged, since {problem}.")
         if figure is None:
             needs = f" It needs {self.needs}." if self.needs else " Other figures may need labels or --reference."
             raise InputError(

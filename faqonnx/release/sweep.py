@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import product, takewhile
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from faqonnx.base.errors import InputError, UnusableCellError
 from faqonnx.base.files import PathLike
@@ -19,7 +19,7 @@ from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.generate import generate_faultmap
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.unknown import UnknownFaults
-from faqonnx.conversion.options import ConversionOptions
+from faqonnx.conversion.options import ConversionOptions, Method
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.evaluation.figure import Figure
@@ -30,6 +30,7 @@ from faqonnx.release.artifact import check_coverage
 from faqonnx.release.chip_evaluator import ChipEvaluator, Treatment
 from faqonnx.runtime.workers import Workers
 
+TREATMENTS: tuple[Treatment, ...] = ("none", *get_args(Method))
 _USUALLY_PROTECTED = ("first", "last")
 
 
@@ -136,8 +137,7 @@ def sweep(
         protections = [patterns]
         notes.append(f"There are no curves without protection: {problem}.")
 
-    treatments: list[Treatment] = ["none", "nearest", "balanced", "calibrated"]
-    variants = list(product(protections, treatments if calibration else treatments[:-1]))
+    variants = list(product(protections, (each for each in TREATMENTS if calibration or each != "calibrated")))
     jobs = (
         (_Case(protected, treatment, rate, seed), generate(rate, seed))
         for rate, seed in product(rates, range(seeds))

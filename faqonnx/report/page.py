@@ -11,7 +11,7 @@ from faqonnx.report.document import Document, Fact, Table
 from faqonnx.report.origin import report_facts
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure as Plot
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1b1f24; background: #fff; max-width: 72rem;
@@ -35,7 +35,7 @@ _LONG_CELL = 28  # letters; a longer cell may be broken into lines
 _WIDE_PLOT = 7.5  # inches; a wider plot gets a row to itself
 
 
-def page(document: Document, plots: Mapping[str, "Figure"]) -> str:
+def page(document: Document, plots: Mapping[str, "Plot"]) -> str:
     terms = f'<h2>Terms</h2><dl class="terms">{_entries(document.terms.items())}</dl>' if document.terms else ""
     pictures = f'<h2>Plots</h2><div class="plots">{"".join(map(_picture, plots.values()))}</div>' if plots else ""
     brief = "".join(_table(table) for table in document.tables if table.brief and not table.after_plots)
@@ -51,12 +51,14 @@ def page(document: Document, plots: Mapping[str, "Figure"]) -> str:
     )
 
 
-def _picture(figure: "Figure") -> str:
+def _picture(plot: "Plot") -> str:
     from faqonnx.report.plots.frame import rendered  # a page without plots needs no matplotlib
 
-    content = base64.b64encode(rendered(figure, ".svg")).decode()
-    width = "wide" if figure.get_figwidth() > _WIDE_PLOT else ""
-    return f'<img class="{width}" alt="{_text(figure.axes[0].get_title("left"))}" src="data:image/svg+xml;base64,{content}">'
+    content = base64.b64encode(rendered(plot, ".svg")).decode()
+    width = "wide" if plot.get_figwidth() > _WIDE_PLOT else ""
+    return (
+        f'<img class="{width}" alt="{_text(plot.axes[0].get_title("left"))}" src="data:image/svg+xml;base64,{content}">'
+    )
 
 
 def _entries(facts: Iterable[Fact]) -> str:

@@ -15,11 +15,11 @@ from faqonnx.demo.run import MODEL, TEST_DATA
 from faqonnx.evaluation.estimates import certain
 from faqonnx.release.sweep import Curve, Point
 from faqonnx.report.ci import markdown
-from faqonnx.report.plots.campaign import campaign_figures
-from faqonnx.report.plots.figures import limits_figure
-from faqonnx.report.plots.fleet import fleet_figures
+from faqonnx.report.plots.campaign import campaign_plots
+from faqonnx.report.plots.figures import limits_plot
+from faqonnx.report.plots.fleet import fleet_plots
 from faqonnx.report.plots.frame import tick_names
-from faqonnx.report.plots.sweep import sweep_figure
+from faqonnx.report.plots.sweep import sweep_plot
 from faqonnx.report.summaries import describe
 
 CHIP = generate_faultmap(0.04, 0)
@@ -95,7 +95,7 @@ def test_the_three_verdicts_look_different_and_only_a_failure_plots_changed_weig
 
 def test_a_limit_is_drawn_with_the_bound_that_was_judged(converted):
     verdict = faqonnx.gate(converted.model, CHIP, **JUDGED, min_accuracy=0.9, confidence=0.99)
-    (axes,) = limits_figure(verdict.scores, verdict.limits).axes
+    (axes,) = limits_plot(verdict.scores, verdict.limits).axes
     (check,) = (check for check in verdict.checks if check.name == "accuracy")
     assert (axes.lines[0].get_xdata()[0], axes.collections[0].get_segments()[0][0, 0]) == (0.9, check.bound)
 
@@ -122,7 +122,7 @@ def test_a_fleet_shows_troubled_chips_first_and_draws_the_limited_figure(cli):
     assert first.split()[:2] == ["z", "FAIL"] and "must be at least 20.0 dB" in first
     assert (text := Path("r.html").read_text()).index("Failed chips (1)") < text.index("Chips that pass (1)")
     lot = faqonnx.fleet(MODEL, ["a.npz"], TEST_DATA, "other", min_accuracy=0.9, workers=1)
-    assert levels(fleet_figures(lot)["chips"].axes[0]) == {"fault-free": 597 / 600, "limit": 0.9}
+    assert levels(fleet_plots(lot)["chips"].axes[0]) == {"fault-free": 597 / 600, "limit": 0.9}
 
 
 def test_a_users_names_stay_text(page, swept):
@@ -136,7 +136,7 @@ def test_a_sweep_of_a_figure_that_grows_is_no_percentage(swept):
     figure = replace(swept.figure, title="perplexity", estimate=certain(20, 600), form="{:.2f}", worse="higher")
     points = [Point(0.01, 20.5, 20, 21, [20, 21]), Point(0.1, 9000, 8000, 10000, [8000, 10000])]
     result = replace(swept, figure=figure, fault_free=20, max_drop=5, curves=[Curve("balanced", False, points, 0.01)])
-    document, (axes,) = describe(result), sweep_figure(result).axes
+    document, (axes,) = describe(result), sweep_plot(result).axes
     assert document.tables[0].rows[1][1] == "20.50 (20.00 to 21.00)"
     assert "within 5% above the fault-free perplexity" in document.verdict
     assert (levels(axes), axes.get_yscale()) == ({"fault-free": 20, "limit": 21}, "log")
@@ -160,7 +160,7 @@ def test_a_group_of_one_fault_neither_tops_nor_flattens_a_plot(tmp_path):
 
     rows = [fault("lone", 0, 90), *(fault("mild", 1, n % 2) for n in range(20))]
     rows += [fault("worst", 2, 1 + n % 3) for n in range(20)]
-    figures = campaign_figures([replace(campaign, rows=rows, samples=100, accuracy=1.0)])
+    figures = campaign_plots([replace(campaign, rows=rows, samples=100, accuracy=1.0)])
     by_layer, by_bit = figures["layer"].axes[0], figures["bit"].axes[0]
     assert [label.get_text() for label in by_layer.get_yticklabels()] == ["worst", "mild", "lone"]
     assert 1.95 < by_layer.get_xlim()[1] == by_bit.get_ylim()[1] < 3

@@ -3,7 +3,7 @@
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Plot
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
@@ -21,7 +21,7 @@ _ADDED: dict[str, Any] = {"color": COLOURS[4], "linestyle": "--"}
 _MOST_DRAWN, _MOST_NAMED = 40, 6  # of a picture's boxes
 
 
-def boxes_figure(scores: Scores | None, *, on_chip: bool = True) -> Figure | None:
+def boxes_plot(scores: Scores | None, *, on_chip: bool = True) -> Plot | None:
     """Draw the pictures that lost most boxes. None unless a detector was compared with its original."""
     if scores is None:
         return None
@@ -29,10 +29,10 @@ def boxes_figure(scores: Scores | None, *, on_chip: bool = True) -> Figure | Non
     if not isinstance(task, Detection) or not (examples := task.examples(scores.measurements)):
         return None
     (height, width), side = examples[0].size, "On the chip" if on_chip else "This model"
-    figure = Figure((7.2, 0.8 + len(examples) * (0.3 + 3.4 * min(height / width, 1))), layout="constrained")
+    plot = Plot((7.2, 0.8 + len(examples) * (0.3 + 3.4 * min(height / width, 1))), layout="constrained")
     lost = any(not example.kept.all() for example in examples)
-    figure.suptitle(f"The pictures {'that lost' if lost else 'with'} most boxes", x=0.01, ha="left", fontweight="bold")
-    for (left, right), example in zip(figure.subplots(len(examples), 2, squeeze=False), examples, strict=True):
+    plot.suptitle(f"The pictures {'that lost' if lost else 'with'} most boxes", x=0.01, ha="left", fontweight="bold")
+    for (left, right), example in zip(plot.subplots(len(examples), 2, squeeze=False), examples, strict=True):
         _draw(left, example, example.original, example.kept, _LOST)
         _draw(right, example, example.model, example.true, _ADDED)
         count, kept = len(example.kept), int(example.kept.sum())
@@ -46,8 +46,8 @@ def boxes_figure(scores: Scores | None, *, on_chip: bool = True) -> Figure | Non
     lines = [
         Line2D([], [], label=name, color=each["color"], linestyle=each["linestyle"]) for name, each in styles.items()
     ]
-    figure.axes[-2].legend(handles=lines, loc="upper left", bbox_to_anchor=(0, 0), ncols=3, frameon=False, fontsize=8)
-    return figure
+    plot.axes[-2].legend(handles=lines, loc="upper left", bbox_to_anchor=(0, 0), ncols=3, frameon=False, fontsize=8)
+    return plot
 
 
 def _draw(axes: Axes, example: BoxExample, boxes: Boxes, shared: Array, unshared: dict[str, Any]) -> None:
@@ -62,3 +62,6 @@ def _draw(axes: Axes, example: BoxExample, boxes: Boxes, shared: Array, unshared
         if place < _MOST_NAMED:
             words = f"class {boxes.classes[place]}, {boxes.scores[place]:.0%}"
             axes.text(x1, y1, words, va="top", fontsize=6, clip_on=True, bbox={"fc": colour, "lw": 0, "pad": 1})
+
+
+boxes_figure = boxes_plot

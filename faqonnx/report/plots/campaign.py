@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 from typing import Any
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Plot
 from matplotlib.lines import Line2D
 
 from faqonnx.campaign.statistics import Campaign, Tally
@@ -22,6 +23,7 @@ class _Point:
     """One group of faults, with its figure and that figure's 95% range in percent."""
 
     series: str
+    colour: str
     key: Any  # its bit, rate or layer
     value: float
     low: float
@@ -29,65 +31,62 @@ class _Point:
     is_thin: bool
 
     @classmethod
-    def of(cls, series: str, key: Any, tally: Tally, *, by_mrad: bool) -> "_Point":
+    def of(cls, series: str, key: Any, tally: Tally, colours: dict[str, str], *, by_mrad: bool) -> "_Point":
         value, (low, high) = 100 * tally.share("sdc_critical"), (100 * end for end in tally.intervals["sdc_critical"])
         if by_mrad and tally.mrad is not None and tally.mrad_interval:
             value, (low, high) = tally.mrad, tally.mrad_interval
-        return cls(series=series, key=key, value=value, low=low, high=high, is_thin=tally.faults < _ENOUGH_FAULTS)
+        return cls(series, colours[series], key, value, low, high, is_thin=tally.faults < _ENOUGH_FAULTS)
 
 
-def campaign_figures(campaigns: Sequence[Campaign]) -> dict[str, Figure]:
-    by_mrad, figures = has_mrad([each for each in campaigns if each.rows]), {}
+def campaign_plots(campaigns: Sequence[Campaign]) -> dict[str, Plot]:
+    by_mrad, plots = has_mrad([each for each in campaigns if each.rows]), {}
     name = "MRAD" if by_mrad else "Critical outcomes"
-    series = [series for series, _, _ in parts(campaigns, None)]
-    colours = {each: COLOURS[place % len(COLOURS)] for place, each in enumerate(series)}
+    colours = dict(zip((series for series, _, _ in parts(campaigns, None)), cycle(COLOURS)))
     for key in BREAKDOWN_NAMES:
-        if points := [_Point.of(*part, by_mrad=by_mrad) for part in parts(campaigns, key)]:
-            figures[key] = (
-                _by_layer(name, points, colours) if key == "layer" else _by_number(name, key, points, colours)
-            )
-    return figures
+        if points := [_Point.of(*part, colours, by_mrad=by_mrad) for part in parts(campaigns, key)]:
+            plots[key] = _by_layer(name, points) if key == "layer" else _by_number(name, key, points)
+    return plots
 
 
-def _by_number(name: str, key: str, points: list[_Point], colours: dict[str, str]) -> Figure:
+def _by_number(name: str, key: str, points: list[_Point]) -> Plot:
     """The bits or rates stand at even steps, with each series a little to one side so that no bar hides another."""
     title = f"{name} by {BREAKDOWN_NAMES[key]}, with 95% ranges"
-    figure, axes = new_plot(title, breakdown_label(key), f"{name} (%)", (6.4, 4.6))
-    keys, top = sorted({point.key for point in points}), _scale_end(points)
-    series = list(dict.fromkeys(point.series for point in points))
-    for point in points:
-        x = keys.index(point.key) + 0.6 * ((series.index(point.series) + 0.5) / len(series) - 0.5)
-        colour = colours[point.series]
-        axes.vlines(x, point.low, point.high, **_bar(point, colour))
-        axes.plot(x, min(point.value, top), **_mark(point, colour, "^" if point.value > top else "o"))
-        if point.value > top:
-            _write_value(axes, point, (x, top))
+    plot, axes = new_plot(title, breakdown_label(key), f"{name} (%)", (6.4, 4.6))
+    keys, series = sorted({point.key for point in points}), list(dict.fromkeys(point.series for point in points))
+    places = [keys.index(each.key) + 0.6 * ((series.index(each.series) + 0.5) / len(series) - 0.5) for each in points]
     step = -(-len(keys) // _MOST_TICKS)
     axes.set_xticks(range(0, len(keys), step), [f"{each:.3g}" for each in keys[::step]])
-    axes.set(xlim=(-0.6, len(keys) - 0.4), ylim=(0, top))
-    axes.grid(axis="y", alpha=0.3)
-    _add_legend(figure, points, colours, top)
-    return figure
+    axes.set_xlim(-0.6, len(keys) - 0.4)
+    _draw(plot, points, places, upright=True)
+    return plot
 
 
-def _by_layer(name: str, points: list[_Point], colours: dict[str, str]) -> Figure:
+def _by_layer(name: str, points: list[_Point]) -> Plot:
     """The layers that are surely the most sensitive come first: they are ranked by the low end of their range."""
     shown = sorted(points, key=lambda point: (point.is_thin, -round(point.low, 9), -point.value))[:_MOST_LAYERS]
     rest = f". The table has the other {len(points) - len(shown):,}." if len(shown) < len(points) else ""
     size = 9, 2 + 0.25 * len(shown)
-    figure, axes = new_plot(f"{name} by layer, worst first, with 95% ranges", f"{name} (%){rest}", "", size)
-    end = _scale_end(shown)
-    for y, point in enumerate(shown):
-        colour = colours[point.series]
-        axes.hlines(y, point.low, point.high, **_bar(point, colour))
-        axes.plot(min(point.value, end), y, **_mark(point, colour, ">" if point.value > end else "o"))
-        if point.value > end:
-            _write_value(axes, point, (end, y))
+    plot, axes = new_plot(f"{name} by layer, worst first, with 95% ranges", f"{name} (%){rest}", "", size)
     axes.set_yticks(range(len(shown)), tick_names([str(point.key) for point in shown], 48), fontsize=8)
-    axes.set(xlim=(0, end), ylim=(len(shown) - 0.4, -0.6))
-    axes.grid(axis="x", alpha=0.3)
-    _add_legend(figure, shown, colours, end)
-    return figure
+    axes.set_ylim(len(shown) - 0.4, -0.6)
+    _draw(plot, shown, range(len(shown)), upright=False)
+    return plot
+
+
+def _draw(plot: Plot, points: list[_Point], places: Sequence[float], *, upright: bool) -> None:
+    """Draw each point as a mark on a bar, at its place along the other axis. One beyond the scale gets its number."""
+    axes, end = plot.axes[0], _scale_end(points)
+    draw_bar, arrow = (axes.vlines, "^") if upright else (axes.hlines, ">")
+    for point, place in zip(points, places, strict=True):
+        xy = (place, min(point.value, end)) if upright else (min(point.value, end), place)
+        marker, fill = arrow if point.value > end else "o", "white" if point.is_thin else point.colour
+        draw_bar(place, point.low, point.high, color=point.colour, **_bar_style(point))
+        axes.plot(*xy, marker=marker, color=point.colour, markerfacecolor=fill, markersize=5, clip_on=False)
+        if point.value > end:
+            axes.annotate(f"{point.value:.3g}", xy, (-4, -4), textcoords="offset points", ha="right", va="top", size=7)
+    (axes.set_ylim if upright else axes.set_xlim)(0, end)
+    axes.grid(axis="y" if upright else "x", alpha=0.3)
+    _add_legend(plot, points, end)
 
 
 def _scale_end(points: list[_Point]) -> float:
@@ -97,32 +96,19 @@ def _scale_end(points: list[_Point]) -> float:
     return 1.05 * (min(high, 3 * value) or high or 1)
 
 
-def _bar(point: _Point, colour: str) -> dict[str, Any]:
+def _bar_style(point: _Point) -> dict[str, Any]:
     """A range is faint where its length says more of the number of faults than of their harm."""
     if point.is_thin:
-        return {"color": colour, "alpha": 0.6, "linewidth": 1.1, "linestyles": "dotted"}
-    return {"color": colour, "alpha": 0.8 if point.value else 0.3, "linewidth": 1.2}
+        return {"alpha": 0.6, "linewidth": 1.1, "linestyles": "dotted"}
+    return {"alpha": 0.8 if point.value else 0.3, "linewidth": 1.2}
 
 
-def _write_value(axes: Axes, point: _Point, place: tuple[float, float]) -> None:
-    axes.annotate(f"{point.value:.3g}", place, (-4, -4), textcoords="offset points", ha="right", va="top", fontsize=7)
-
-
-def _mark(point: _Point, colour: str, marker: str) -> dict[str, Any]:
-    fill = "white" if point.is_thin else colour
-    return {"marker": marker, "color": colour, "markerfacecolor": fill, "markersize": 5, "clip_on": False}
-
-
-def _add_legend(figure: Figure, points: list[_Point], colours: dict[str, str], end: float) -> None:
-    keys = [
-        (literal(series, 36), Line2D([], [], marker="o", color=colours[series]))
-        for series in dict.fromkeys(point.series for point in points)
-    ]
-    for words, marker, is_used in (
-        (f"under {_ENOUGH_FAULTS} faults: mostly chance", "o", any(point.is_thin for point in points)),
-        ("off the scale", "^", any(point.value > end for point in points)),
-    ):
-        if is_used:
-            keys.append((words, Line2D([], [], marker=marker, color="grey", markerfacecolor="white", linestyle="")))
-    labels, handles = zip(*keys, strict=True)
-    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+def _add_legend(plot: Plot, points: list[_Point], end: float) -> None:
+    keys = {point.series: Line2D([], [], marker="o", color=point.colour) for point in points}
+    hollow = partial(Line2D, [], [], color="grey", markerfacecolor="white", linestyle="")
+    if any(point.is_thin for point in points):
+        keys[f"under {_ENOUGH_FAULTS} faults: mostly chance"] = hollow(marker="o")
+    if any(point.value > end for point in points):
+        keys["off the scale"] = hollow(marker="^")
+    labels = [literal(name, 36) for name in keys]
+    plot.legend(keys.values(), labels, loc="outside lower center", ncols=2, frameon=False, fontsize=9)

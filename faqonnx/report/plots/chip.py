@@ -2,7 +2,7 @@
 
 import numpy as np
 from matplotlib.colors import to_rgb
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Plot
 from matplotlib.patches import Patch
 
 from faqonnx.base.files import PathLike
@@ -13,10 +13,10 @@ from faqonnx.report.plots.frame import COLOURS, new_plot, save_plot, shortened
 _PIXELS = 512  # a side; a larger buffer is shown in blocks
 
 
-def faultmap_figure(faultmap: FaultMap) -> Figure:
+def faultmap_plot(faultmap: FaultMap) -> Plot:
     """Each byte, or block of bytes, in the colour of its polarity; the darker, the higher its highest stuck bit."""
     rows, columns = faultmap.shape
-    figure, axes = new_plot(
+    plot, axes = new_plot(
         f"{shortened(faultmap.name, 32)}: {faultmap.rate:.2%} of bits stuck", "Column (byte)", "Row", (6.4, 6.0)
     )
     worst = []
@@ -29,11 +29,11 @@ def faultmap_figure(faultmap: FaultMap) -> Figure:
     picture = 1 - np.where(height, 0.2 + height / 10, 0) * (1 - colour)
     axes.imshow(picture, extent=(0, columns, rows, 0), aspect="auto", interpolation="nearest")
     keys = [Patch(color=COLOURS[value], label=f"stuck at {value}") for value in (0, 1)]
-    figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False, title="Darker is a higher bit")
-    return figure
+    plot.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False, title="Darker is a higher bit")
+    return plot
 
 
 @public()
 def plot_faultmap(faultmap: FaultMap | PathLike, output: PathLike, *, force: bool = False) -> None:
     """Draw the map to a PNG or SVG file."""
-    save_plot(faultmap_figure(FaultMap.load(faultmap)), output, force=force)
+    save_plot(faultmap_plot(FaultMap.load(faultmap)), output, force=force)

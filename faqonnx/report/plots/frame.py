@@ -9,34 +9,26 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Plot
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike, check_output, written_whole
 from faqonnx.base.text import printable
 
-COLOURS = [
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#000000",
-    "#999999",
-]  # safe for colour blindness
+# Blue, vermilion, green, purple, orange, sky blue, black and grey, which are safe for colour blindness.
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]
 FORMATS = (".png", ".svg")
 _CAPTION_LETTERS = 15  # to the inch
 
 
-def new_plot(title: str, x: str, y: str, size: tuple[float, float] = (7.2, 4.0)) -> tuple[Figure, Axes]:
-    figure = Figure(size, layout="constrained")
-    axes = figure.add_subplot(xlabel=literal(x), ylabel=literal(y, 48))
+def new_plot(title: str, x: str, y: str, size: tuple[float, float] = (7.2, 4.0)) -> tuple[Plot, Axes]:
+    plot = Plot(size, layout="constrained")
+    axes = plot.add_subplot(xlabel=literal(x), ylabel=literal(y, 48))
     axes.set_title(literal(title), loc="left", fontweight="bold")
     axes.set_prop_cycle(color=COLOURS)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_axisbelow(True)
-    return figure, axes
+    return plot, axes
 
 
 def literal(text: str, most: int = 80) -> str:
@@ -63,18 +55,18 @@ def tick_names(names: Sequence[str], most: int) -> list[str]:
     return labels
 
 
-def add_caption(figure: Figure, lines: Iterable[str]) -> None:
+def add_caption(plot: Plot, lines: Iterable[str]) -> None:
     """Write under a plot what a page would say around it."""
-    width = int(figure.get_figwidth() * _CAPTION_LETTERS)
+    width = int(plot.get_figwidth() * _CAPTION_LETTERS)
     wrapped = [literal(part, width) for line in lines for part in textwrap.wrap(printable(line), width)]
-    figure.text(0.01, -0.02, "\n".join(wrapped), fontsize=8, color="#444444", va="top")
+    plot.text(0.01, -0.02, "\n".join(wrapped), fontsize=8, color="#444444", va="top")
 
 
-def rendered(figure: Figure, suffix: str) -> bytes:
+def rendered(plot: Plot, suffix: str) -> bytes:
     content = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "faqonnx"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(
+        plot.savefig(
             content,
             format=suffix.lstrip("."),
             dpi=130,
@@ -84,13 +76,9 @@ def rendered(figure: Figure, suffix: str) -> bytes:
     return content.getvalue()
 
 
-def check_plot(path: PathLike, *, force: bool, inputs: Iterable[Path | None] = ()) -> None:
-    if Path(path).suffix.lower() not in FORMATS:
+def save_plot(plot: Plot, path: PathLike, *, force: bool = False) -> None:
+    if (suffix := Path(path).suffix.lower()) not in FORMATS:
         raise InputError(f"Cannot tell what kind of picture {path} is to be. End its name in {' or '.join(FORMATS)}.")
-    check_output(path, force=force, inputs=inputs)
-
-
-def save_plot(figure: Figure, path: PathLike, *, force: bool = False) -> None:
-    check_plot(path, force=force)
+    check_output(path, force=force)
     with written_whole(path) as file:
-        file.write(rendered(figure, Path(path).suffix.lower()))
+        file.write(rendered(plot, suffix))

@@ -1,27 +1,26 @@
 """The plot of a sweep."""
 
-from typing import TYPE_CHECKING
+from itertools import cycle
 
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Plot
 
+from faqonnx.release.sweep import TREATMENTS, Sweep
 from faqonnx.report.plots.frame import COLOURS, new_plot, shortened
 from faqonnx.report.plots.scale import draw_levels, label_of, set_upright_scale
 from faqonnx.report.summaries.sweep import allowed_values, curve_name
 
-if TYPE_CHECKING:
-    from faqonnx.release.sweep import Sweep
-
-METHOD_COLOURS = {"none": COLOURS[7], "nearest": COLOURS[4], "balanced": COLOURS[0], "calibrated": COLOURS[2]}
+# Grey is for no conversion. Black and vermilion are kept for the fault-free value and the limit.
+METHOD_COLOURS = dict(zip(TREATMENTS, cycle(COLOURS[place] for place in (7, 4, 0, 2, 3, 5))))
 _BETTER = {"lower": ": higher is better", "higher": ": lower is better", "either": ""}
 
 
-def sweep_figure(result: "Sweep") -> Figure:
-    measured, label = result.figure, label_of(result.figure)
-    title = f"{shortened(label, 32)} against fault rate{_BETTER[measured.worse]}"
+def sweep_plot(result: Sweep) -> Plot:
+    figure, label = result.figure, label_of(result.figure)
+    title = f"{shortened(label, 32)} against fault rate{_BETTER[figure.worse]}"
     x_label = "Fault rate (%). Bars reach from the lowest chip to the highest."
-    figure, axes = new_plot(title, x_label, label, (9, 4.2))
-    draw_levels(axes, measured, allowed_values(result))
+    plot, axes = new_plot(title, x_label, label, (9, 4.2))
+    draw_levels(axes, figure, allowed_values(result))
     for curve in result.curves:
         points = np.array([(100 * point.rate, point.mean, point.min, point.max) for point in curve.points])
         rates, means, lows, highs = np.where(np.isfinite(points), points, np.nan).T
@@ -38,9 +37,9 @@ def sweep_figure(result: "Sweep") -> Figure:
         )
     chips = (value for curve in result.curves for point in curve.points for value in point.chips)
     values = [np.nan if value is None else value for value in chips]
-    set_upright_scale(axes, measured, [measured.value, *values])
+    set_upright_scale(axes, figure, [figure.value, *values])
     if not np.isfinite(values).all():
         axes.set_xlabel(f"{x_label}\nLost chips and points that are not finite are left out.")
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", frameon=False)
-    return figure
+    plot.legend(loc="outside right center", frameon=False)
+    return plot

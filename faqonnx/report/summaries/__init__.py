@@ -5,31 +5,18 @@ from importlib import import_module
 from faqonnx.base.results import Result
 from faqonnx.report.document import Document
 
-# The module and function for each kind of result. They go by name, so that no command imports another's libraries.
-_SUMMARIES = {
-    "Bottleneck": ("splitting", "describe_bottleneck"),
-    "Campaign": ("campaign", "describe_campaign"),
-    "Campaigns": ("campaign", "describe_campaigns"),
-    "Conversion": ("conversion", "describe_conversion"),
-    "Cuts": ("splitting", "describe_cuts"),
-    "Demo": ("demo", "describe_demo"),
-    "Estimate": ("campaign", "describe_estimate"),
-    "Evaluation": ("evaluation", "describe_evaluation"),
-    "FaultMap": ("faultmap", "describe_faultmap"),
-    "Fleet": ("fleet", "describe_fleet"),
-    "Hardening": ("splitting", "describe_hardening"),
-    "Inspection": ("inspection", "describe_inspection"),
-    "Learning": ("learning", "describe_learning"),
-    "Quantization": ("conversion", "describe_quantization"),
-    "Replay": ("campaign", "describe_replay"),
-    "Retraining": ("conversion", "describe_retraining"),
-    "Splitting": ("splitting", "describe_splitting"),
-    "Sweep": ("sweep", "describe_sweep"),
-    "Verdict": ("verdict", "describe_verdict"),
+# A Sweep is described by describe_sweep in sweep.py, and so on; these kinds of result share a file. Summaries are found
+# by name, so that no command imports another's libraries.
+_SHARED_FILES = {
+    **dict.fromkeys(("campaigns", "estimate", "replay"), "campaign"),
+    **dict.fromkeys(("quantization", "retraining"), "conversion"),
+    **dict.fromkeys(("bottleneck", "cuts", "hardening"), "splitting"),
 }
 
 
 def describe(result: Result) -> Document:
-    module, function = next(_SUMMARIES[kind.__name__] for kind in type(result).__mro__ if kind.__name__ in _SUMMARIES)
-    document: Document = getattr(import_module(f"{__name__}.{module}"), function)(result)
+    """A subclass of a result, such as an imported fault map, has that result's summary."""
+    kind = next(each for each in type(result).__mro__ if Result in each.__bases__).__name__.lower()
+    module = import_module(f"{__name__}.{_SHARED_FILES.get(kind, kind)}")
+    document: Document = getattr(module, f"describe_{kind}")(result)
     return document

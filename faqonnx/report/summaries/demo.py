@@ -1,12 +1,8 @@
 """The summary of `demo`."""
 
-from typing import TYPE_CHECKING
-
+from faqonnx.demo.run import Demo
 from faqonnx.report.document import Document, Table
 from faqonnx.report.summaries.wording import percent
-
-if TYPE_CHECKING:
-    from faqonnx.demo.run import Demo
 
 _AFTERWORD = (
     "To do the same with your own model:",
@@ -18,7 +14,7 @@ _AFTERWORD = (
 )
 
 
-def describe_demo(result: "Demo") -> Document:
+def describe_demo(result: Demo) -> Document:
     facts = [
         ("Model", f"an int8 CNN of {result.weights:,} weights"),
         ("Data", f"{result.samples} handwritten digits that it was not trained on"),

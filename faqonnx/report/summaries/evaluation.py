@@ -1,17 +1,14 @@
 """The summary of `evaluate`."""
 
 from statistics import fmean
-from typing import TYPE_CHECKING
 
+from faqonnx.release.evaluate import Evaluation
 from faqonnx.report.document import Document
 from faqonnx.report.summaries.terms import figure_terms, terms
 from faqonnx.report.summaries.wording import notes, outside_memory, subject
 
-if TYPE_CHECKING:
-    from faqonnx import Evaluation
 
-
-def describe_evaluation(result: "Evaluation") -> Document:
+def describe_evaluation(result: Evaluation) -> Document:
     facts = [
         ("Chip", f"{result.chip}, mapping {result.mapping}" if result.chip else "none, so no stuck bits"),
         *outside_memory(result.protected, result.float_layers),

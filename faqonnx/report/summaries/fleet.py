@@ -2,26 +2,26 @@
 
 from collections import Counter
 from statistics import median_high
-from typing import TYPE_CHECKING
 
 from faqonnx.base.errors import listing
+from faqonnx.evaluation.figure import Figure
+from faqonnx.release.fleet import Fleet
+from faqonnx.release.lot import ChipResult
 from faqonnx.report.document import Document, Table
 from faqonnx.report.summaries.terms import figure_terms, method_terms, terms
-from faqonnx.report.summaries.wording import STATUS_WORDS, limit_in_words, limited_figures, notes, percent, subject
-
-if TYPE_CHECKING:
-    from faqonnx import Fleet
-    from faqonnx.evaluation.figure import Figure
-    from faqonnx.release.lot import ChipResult
+from faqonnx.report.summaries.wording import STATUS_WORDS, notes, percent, subject
 
 _TROUBLED = {"failed": "Failed chips", "undecided": "Undecided chips", "error": "Chips that could not be judged"}
 _OTHERS = {"passed": "Chips that pass", "unchecked": "Chips that were converted, but not checked"}
 _MOST_CHIPS = 10  # of each status, in sight at once
 
 
-def describe_fleet(result: "Fleet") -> Document:
-    chips, shares, figures = result.chips, result.yields, _figures_shown(result)
-    limits = [limit_in_words(*pair) for pair in limited_figures(result.fault_free, result.limits)]
+def describe_fleet(result: Fleet) -> Document:
+    chips, shares, fault_free = result.chips, result.yields, result.fault_free
+    limited = result.limits.with_figures(fault_free) if fault_free else []
+    limits = [f"{figure.title} {limit.in_words(figure)}" for figure, limit in limited]
+    shown = [fault_free.headline, *(figure for figure, _ in limited)] if fault_free else []
+    figures = list({figure.name: figure for figure in shown}.values())
     sure = f"with {result.limits.confidence * 100:g}% confidence" if result.limits.confidence else "by the estimate"
     needed = [chip.samples_needed for chip in chips if chip.samples_needed]
     more = (
@@ -51,7 +51,7 @@ def describe_fleet(result: "Fleet") -> Document:
     words = terms("Stuck bit", "Fault rate", "Artifact") | method_terms([result.method, *methods])
     if result.samples:
         words |= terms("Yield", "Undecided", "Confidence", "Original", "No conversion", "Nearest")
-    task = result.fault_free.task.name if result.fault_free else ""
+    task = fault_free.task.name if fault_free else ""
     return Document(
         "Fleet",
         facts,
@@ -69,15 +69,7 @@ def describe_fleet(result: "Fleet") -> Document:
     )
 
 
-def _figures_shown(result: "Fleet") -> list["Figure"]:
-    """Return the task's main figure, and those that have a limit."""
-    if result.fault_free is None:
-        return []
-    limited = [figure for figure, _ in limited_figures(result.fault_free, result.limits)]
-    return list({figure.name: figure for figure in (result.fault_free.headline, *limited)}.values())
-
-
-def _chips_table(result: "Fleet", status: str, figures: list["Figure"]) -> Table:
+def _chips_table(result: Fleet, status: str, figures: list[Figure]) -> Table:
     """Return the chips of one status, those with the most stuck bits first."""
     chips = sorted((chip for chip in result.chips if chip.status == status), key=lambda chip: -(chip.rate or 0))
     troubled = status in _TROUBLED
@@ -101,14 +93,14 @@ def _chips_table(result: "Fleet", status: str, figures: list["Figure"]) -> Table
     )
 
 
-def _value(chip: "ChipResult", figure: "Figure") -> str:
+def _value(chip: ChipResult, figure: Figure) -> str:
     if figure.name not in chip.figures:
         return ""
     value = chip.figures[figure.name]
     return "not finite" if value is None else figure.form.format(value)
 
 
-def _is_good(result: "Fleet") -> bool | None:
+def _is_good(result: Fleet) -> bool | None:
     """Without a required yield, a lot of which only some chips pass is neither good nor bad."""
     passed = result.count("passed")
     if result.status == "undecided" or not result.samples:
@@ -118,7 +110,7 @@ def _is_good(result: "Fleet") -> bool | None:
     return True if result.min_yield is not None or passed == len(result.chips) else None
 
 
-def _fleet_verdict(result: "Fleet") -> str:
+def _fleet_verdict(result: Fleet) -> str:
     total = len(result.chips)
     if not result.samples:
         verdict = (

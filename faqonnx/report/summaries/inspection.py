@@ -1,18 +1,14 @@
 """The summary of `inspect`."""
 
-from typing import TYPE_CHECKING
-
 from faqonnx.base.errors import listing
+from faqonnx.chip.mapping.image import Comparison
+from faqonnx.release.inspect import Inspection, LayerInspection
 from faqonnx.report.document import Document, Fact, Table
 from faqonnx.report.summaries.terms import terms
 from faqonnx.report.summaries.wording import notes, outside_memory, subject
 
-if TYPE_CHECKING:
-    from faqonnx.chip.mapping.image import Comparison
-    from faqonnx.release.inspect import Inspection, LayerInspection
 
-
-def describe_inspection(result: "Inspection") -> Document:
+def describe_inspection(result: Inspection) -> Document:
     on_chip = any(layer.faulty is not None for layer in result.layers)
     heading = ["Layer", "Storage", "Format", "Filters x inputs", "Start", "Bytes", "Faulty", "Error", "With nearest"]
     rows = [row if on_chip else row[:-3] for row in (heading, *map(_row, result.layers))]
@@ -58,7 +54,7 @@ def describe_inspection(result: "Inspection") -> Document:
     )
 
 
-def _row(layer: "LayerInspection") -> list[str]:
+def _row(layer: LayerInspection) -> list[str]:
     place = ["protected", ""] if layer.start is None else [f"{layer.start:,}", f"{layer.bytes:,}"]
     damage = [""] * 3
     if layer.faulty is not None:
@@ -66,7 +62,7 @@ def _row(layer: "LayerInspection") -> list[str]:
     return [layer.name, layer.storage, layer.format, f"{layer.filters} x {layer.inputs}", *place, *damage]
 
 
-def _pinned(layers: list["LayerInspection"]) -> list[Fact]:
+def _pinned(layers: list[LayerInspection]) -> list[Fact]:
     """Give one line for each reason why reordering cannot move channels, with the layers that it holds for."""
     names: dict[str, list[str]] = {}
     for layer in layers:
@@ -75,7 +71,7 @@ def _pinned(layers: list["LayerInspection"]) -> list[Fact]:
     return [("Pinned", f"{', '.join(each)}: {reason}") for reason, each in names.items()]
 
 
-def _compared(each: "Comparison") -> Fact:
+def _compared(each: Comparison) -> Fact:
     counts = f"{each.layer}: {each.different:,} differ of {each.compared:,} weights compared, out of {each.weights:,}"
     if each.different:
         return "DIFFERS", f"{counts}; {each.first_difference}"

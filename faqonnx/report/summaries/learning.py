@@ -1,15 +1,11 @@
 """The summary of `mapping learn`."""
 
-from typing import TYPE_CHECKING
-
 from faqonnx.base.errors import listing
+from faqonnx.compiler.learn import Learning
 from faqonnx.report.document import Document
 
-if TYPE_CHECKING:
-    from faqonnx import Learning
 
-
-def describe_learning(result: "Learning") -> Document:
+def describe_learning(result: Learning) -> Document:
     derived = (
         f"{result.derived_bytes:,} other bytes vary with the model in no known form, so the gate needs --compile to"
         " compare them"

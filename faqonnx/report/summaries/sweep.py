@@ -1,22 +1,19 @@
 """The summary of `sweep`."""
 
 import math
-from typing import TYPE_CHECKING
 
+from faqonnx.evaluation.figure import Figure
+from faqonnx.release.sweep import Curve, Point, Sweep
 from faqonnx.report.document import Document, Table
 from faqonnx.report.summaries.terms import figure_terms, method_terms, terms
 from faqonnx.report.summaries.wording import METHOD_NAMES, is_share, notes, subject
 
-if TYPE_CHECKING:
-    from faqonnx.evaluation.figure import Figure
-    from faqonnx.release.sweep import Curve, Point, Sweep
 
-
-def curve_name(curve: "Curve") -> str:
+def curve_name(curve: Curve) -> str:
     return METHOD_NAMES.get(curve.method, curve.method) + (", protected" if curve.protected else "")
 
 
-def describe_sweep(result: "Sweep") -> Document:
+def describe_sweep(result: Sweep) -> Document:
     rates = [f"{point.rate * 100:g}%" for point in result.curves[0].points]
     rows = [
         [
@@ -64,7 +61,7 @@ def describe_sweep(result: "Sweep") -> Document:
     )
 
 
-def allowed_values(result: "Sweep") -> list[float]:
+def allowed_values(result: Sweep) -> list[float]:
     """Return the figure's values at which a chip has lost just the drop: one, or two if either way is worse."""
     figure, signs = result.figure, {"lower": [-1], "higher": [1], "either": [-1, 1]}[result.figure.worse]
     if not math.isfinite(figure.value):
@@ -75,7 +72,7 @@ def allowed_values(result: "Sweep") -> list[float]:
     ]
 
 
-def _within(result: "Sweep") -> str:
+def _within(result: Sweep) -> str:
     figure, drop = result.figure, result.max_drop
     if figure.worse != "lower":
         return f"within {drop:g}% {'above' if figure.worse == 'higher' else 'of'} the fault-free {figure.title}"
@@ -84,7 +81,7 @@ def _within(result: "Sweep") -> str:
     return f"within {drop / 100:g} below the fault-free {figure.title}"
 
 
-def _cell(figure: "Figure", point: "Point") -> str:
+def _cell(figure: Figure, point: Point) -> str:
     lost = point.chips.count(None)
     if lost == len(point.chips):
         return "all lost"

@@ -1,17 +1,13 @@
 """The summary of `gate`."""
 
-from typing import TYPE_CHECKING
-
+from faqonnx.release.checks import Check
+from faqonnx.release.gate import Verdict
 from faqonnx.report.document import Document, Table
 from faqonnx.report.summaries.terms import figure_terms, terms
 from faqonnx.report.summaries.wording import STATUS_WORDS, notes, outside_memory, subject
 
-if TYPE_CHECKING:
-    from faqonnx import Verdict
-    from faqonnx.release.checks import Check
 
-
-def describe_verdict(result: "Verdict") -> Document:
+def describe_verdict(result: Verdict) -> Document:
     chip = result.chip
     rows = [[_outcome(check), check.name, check.figure, check.limit] for check in result.checks]
     facts = [
@@ -49,7 +45,7 @@ def describe_verdict(result: "Verdict") -> Document:
     )
 
 
-def _terms(result: "Verdict") -> dict[str, str]:
+def _terms(result: Verdict) -> dict[str, str]:
     found = terms("Stuck bit", "Read back", "Mapping")
     if any(check.name.startswith("recorded") for check in result.checks):
         found |= terms("Recorded")
@@ -58,5 +54,5 @@ def _terms(result: "Verdict") -> dict[str, str]:
     return found | (terms("Undecided") if any(check.undecided for check in result.checks) else {})
 
 
-def _outcome(check: "Check") -> str:
+def _outcome(check: Check) -> str:
     return "info" if check.is_information else STATUS_WORDS.get(check.status, check.status)

@@ -8,9 +8,6 @@ from faqonnx.report.summaries.terms import task_in_words
 
 if TYPE_CHECKING:
     from faqonnx.evaluation.figure import Figure
-    from faqonnx.evaluation.scores import Scores
-    from faqonnx.release.limits import Limits
-    from faqonnx.release.requirement import Requirement
 
 METHOD_NAMES = {"none": "no conversion", "nearest": "nearest (the FAQ paper)"}
 STATUS_WORDS = {"passed": "pass", "failed": "FAIL"}  # any other status is shown as it is
@@ -54,18 +51,6 @@ def subject(model: str, data: str, samples: str, task: str) -> list[Fact]:
         ("Samples", samples or "none"),
         ("Task", task_in_words(task) or "not needed, since no outputs were judged"),
     ]
-
-
-def limit_in_words(figure: "Figure", limit: "Requirement") -> str:
-    return f"{figure.title} at {'most' if limit.at_most else 'least'} {figure.form.format(limit.value)}"
-
-
-def limited_figures(scores: "Scores | None", limits: "Limits") -> list[tuple["Figure", "Requirement"]]:
-    """Return each limit with the figure that it is on."""
-    if scores is None:
-        return []
-    fitted = [each.fitted_to(scores.figures, scores.task.name) for each in limits.requirements]
-    return [(scores.figures[each.figure], each) for each in fitted]
 
 
 def is_share(figure: "Figure") -> bool:
