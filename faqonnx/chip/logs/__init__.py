@@ -1,1 +1,1 @@
-"""Reading what memory testers write: tables, console logs and dumps."""
+"""LogReading what memory testers write: tables, console logs and dumps."""

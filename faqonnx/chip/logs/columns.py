@@ -22,6 +22,18 @@ _ROLES = {name.replace("_", ""): role for role, names in NAMES.items() for name 
 _PLACES = (("address",), ("byteaddress",), ("row", "column"))
 _FAULTS = (("bit", "value"), ("read", "expected"), ("expected", "mask"), ("level",))
 _RADIX_HINT = re.compile(r"[\s_(\[]+(hex|dec|bin)[a-z]*[)\]]?$")
+# Words for a column that may make one row stand for several faults, as `length` and `end_address` do.
+_EXTENT = re.compile(
+    r"count(?!ry)|cnt|length|size|range|burst|repeat|(?<![a-z])(len|span|end|last|stop|to|until|through|width|qty|n)(?![a-z])"
+    r"|(end|last|stop|max) ?(addr|row|col|bit)|(addr|address|row|col|bit) ?(end|last|stop|max)"
+    r"|words|bytes|bits|cells|rows|cols|columns|faults|errors|fails|failures"
+)
+
+
+def is_extent(name: str) -> bool:
+    """Return whether a column of this name may give the number of faults in a row, or the end of a range of them."""
+    words = re.sub("[^a-z]+", " ", name.lower())
+    return bool(_EXTENT.search(words)) and not re.search("time(?!s)|date", words)
 
 
 def role_of(name: str) -> str | None:

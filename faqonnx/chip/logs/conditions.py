@@ -1,10 +1,11 @@
 """The conditions of a test. Faults of several memories or voltages must not fall into one map unnoticed."""
 
 import re
+from functools import lru_cache
 
 from faqonnx.base.errors import InputError
 from faqonnx.chip.faultmap import MAX_VOLTS
-from faqonnx.chip.logs.records import ImportSettings, Reading
+from faqonnx.chip.logs.settings import ImportSettings, LogReading
 
 MOST_VOLTAGES = 64  # that a log is split by
 # Every pattern here is for text in lower case.
@@ -45,7 +46,7 @@ def without_conditions(text: str) -> str:
 class Conditions:
     """The test conditions that are in force as a log is read. A change is refused or noted, by its kind."""
 
-    def __init__(self, settings: ImportSettings, reading: Reading) -> None:
+    def __init__(self, settings: ImportSettings, reading: LogReading) -> None:
         self._settings, self._reading = settings, reading
         self.current: dict[str, str] = {}  # by the name of the column or label
         self._stated_voltages: set[str] = set()  # the names that text gave, as opposed to columns
@@ -150,6 +151,7 @@ def in_volts(text: str) -> float | None:
     )
 
 
+@lru_cache(maxsize=256)
 def _kind(name: str) -> str | None:
     return next((kind for kind, pattern in _KINDS.items() if pattern.search(name.lower())), None)
 
@@ -158,6 +160,7 @@ def _voltages(conditions: dict[str, str]) -> list[str]:
     return [value for name, value in conditions.items() if _kind(name) == "voltage"]
 
 
+@lru_cache(maxsize=256)
 def _same(first: str, second: str) -> bool:
     """Return whether two values are equal, however they are written: 0.8, 0.80, 0,8, 0.8 V or 800 mV."""
     return not _meanings(first).isdisjoint(_meanings(second))

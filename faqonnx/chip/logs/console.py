@@ -2,18 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from faqonnx.base.tables import read_lines
 from faqonnx.chip.logs.columns import DATA_ROLES, NAMES, PLACE_ROLES, find_roles, role_of
 from faqonnx.chip.logs.conditions import Conditions
 from faqonnx.chip.logs.fragments import Fragments
-from faqonnx.chip.logs.passes import Passes
-from faqonnx.chip.logs.records import AddressUnit, ImportSettings, Reading, Row
-from faqonnx.chip.logs.unread import UnreadLines, require_no_failure
-
-Fault = dict[str, str]  # cells by role
+from faqonnx.chip.logs.log import Line, Log
+from faqonnx.chip.logs.settings import ImportSettings, LogReading
+from faqonnx.chip.logs.unread import require_no_failure
 
 # Every pattern here is for text in lower case.
 _HEX = "[0-9a-f]+"
@@ -51,64 +48,53 @@ _END_OF_TEST = re.compile(
 )
 
 
-@dataclass
-class ConsoleLog:
-    """A `Log` that a tester printed to its console. Its first fault decides which roles the rows have."""
+def find_console_log(settings: ImportSettings) -> Log | None:
+    """Return the file as a console log, or None if it has neither a fault nor a tester's last word.
 
-    settings: ImportSettings
-    roles: dict[str, int]
-    radices: dict[str, int]
-    address_unit: AddressUnit | None
-    first_fault: str = ""  # the text of its line
-    is_console: bool = True
-    shows_patterns: bool = True
+    Its first fault decides which roles all must have.
+    """
+    first, roles, has_ended = "", tuple[str, ...](), False
+    for line, text in _texts(settings):
+        if faults := _faults(line, text, settings, LogReading()):
+            first, roles = text, tuple(faults[0])
+            break
+        has_ended = has_ended or (_END_OF_TEST.search(text) is not None and not settings.skips(text))
+    if not first and not has_ended:
+        return None
+    known = _KNOWN_TESTER.search(first) is not None  # these count bytes, and write padded words in hexadecimal
+    return Log(
+        settings,
+        "console log",
+        partial(_lines, settings, roles, first, known),
+        roles,
+        radices=dict.fromkeys(PLACE_ROLES + DATA_ROLES, 16) if known else {},
+        address_unit="byte" if known else "word" if re.search(r"word[ _-]?addr", first) else None,
+        shows_patterns="memtest_" not in first,  # LiteX writes random data, once
+    )
 
-    @classmethod
-    def find(cls, settings: ImportSettings) -> "ConsoleLog | None":
-        """Return the file as a console log, or None if it has neither a fault nor a tester's last word."""
-        is_log = False
-        for line, text in _lines(settings):
-            if faults := _faults(line, text, settings, Reading()):
-                known = _KNOWN_TESTER.search(text) is not None  # these count bytes, and write in hexadecimal
-                return cls(
-                    settings=settings,
-                    roles={role: place for place, role in enumerate(faults[0])},
-                    radices=dict.fromkeys(PLACE_ROLES + DATA_ROLES, 16) if known else {},
-                    address_unit="byte" if known else "word" if re.search(r"word[ _-]?addr", text) else None,
-                    first_fault=text,
-                    shows_patterns="memtest_" not in text,  # LiteX writes random data, once
-                )
-            is_log = is_log or (_END_OF_TEST.search(text) is not None and not settings.skips(text))
-        return cls(settings=settings, roles={}, radices={}, address_unit=None) if is_log else None
 
-    def rows(self, reading: Reading) -> Iterator[Row]:
-        reading.format = "console log"
-        conditions, unread = Conditions(self.settings, reading), UnreadLines(self.settings)
-        passes = Passes(self.settings, conditions)
-        fragments, listed = Fragments(self.settings, self.first_fault), 0
-        for line, text in _lines(self.settings):
-            conditions.read_text(text)
-            faults = _faults(line, text, self.settings, reading)
-            listed += len(faults)
-            if faults:
-                fragments.check_fault(line, text, faults[-1], is_padded=bool(self.radices))
-                unread.saw_fault()
-                unread.check_rest(line, _without_values(text))
-            elif not self.settings.skips(text):
-                fragments.check_other(line, text)
-                unread.check(line, text)
-                passes.read_text(line, text)
-            if not faults or not conditions.admit(line):
-                reading.skip(line)
-                continue
-            for fault in faults:
-                if fault.keys() != self.roles.keys():
-                    raise self.settings.error(line, "this fault has other labels than the first. Split the log here")
-                yield line, [fault[role] for role in self.roles]
-        fragments.finish()
-        conditions.finish()
-        unread.finish(listed)
-        reading.written |= passes.written()
+def _lines(
+    settings: ImportSettings,
+    roles: tuple[str, ...],
+    first: str,
+    pads: bool,
+    conditions: Conditions,
+    reading: LogReading,
+) -> Iterator[Line]:
+    fragments = Fragments(settings, first, pads_words=pads)
+    for line, text in _texts(settings):
+        conditions.read_text(text)
+        if faults := _faults(line, text, settings, reading):
+            fragments.check_fault(line, text, faults[-1])
+            if any(tuple(fault) != roles for fault in faults):
+                raise settings.error(line, "this fault has other labels than the first. Split the log here")
+            yield line, [tuple(fault.values()) for fault in faults], _without_values(text)
+        elif settings.skips(text):
+            yield line, (), ""
+        else:
+            fragments.check_other(line, text)
+            yield line, (), text
+    fragments.finish()
 
 
 def gives_place(text: str) -> bool:
@@ -116,7 +102,7 @@ def gives_place(text: str) -> bool:
     return any(role in PLACE_ROLES and re.search(r"\d", cell) for role, cell in _labelled_values(text.lower()))
 
 
-def labelled_fault(text: str, settings: ImportSettings) -> Fault:
+def labelled_fault(text: str, settings: ImportSettings) -> dict[str, str]:
     """Return the fault that a line's labelled values describe, or an empty dict if they describe none."""
     values = _labelled_values(text.lower())
     places = _roles(tuple(role for role, _ in values), settings.pattern is not None)
@@ -149,14 +135,14 @@ def _without_values(text: str) -> str:
     return text
 
 
-def _lines(settings: ImportSettings) -> Iterator[tuple[int, str]]:
+def _texts(settings: ImportSettings) -> Iterator[tuple[int, str]]:
     for line, text in read_lines(settings.path):
         if text := _TERMINAL_CODES.sub(" ", text.replace("\0", "").lower()).strip():
             yield line, text
 
 
-def _faults(line: int, text: str, settings: ImportSettings, reading: Reading) -> list[Fault]:
-    """Return the faults on a line. A failure of a known kind that cannot be placed is refused."""
+def _faults(line: int, text: str, settings: ImportSettings, reading: LogReading) -> list[dict[str, str]]:
+    """Return the faults on a line, each as its cells by role. A failure of a known kind that cannot be placed is refused."""
     if settings.skips(text):
         return []
     if _TWO_COPIES.search(text):

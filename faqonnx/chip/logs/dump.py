@@ -7,14 +7,14 @@ import numpy as np
 from faqonnx.base.errors import InputError, blame
 from faqonnx.base.weight import Array
 from faqonnx.chip.logs.hextext import read_hex_text
-from faqonnx.chip.logs.records import ImportSettings, Reading
+from faqonnx.chip.logs.settings import ImportSettings, LogReading
 from faqonnx.chip.written import Written
 
 _SAMPLE_BYTES = 1 << 16
 _TEXT_BYTES = bytes(range(32, 127)) + b"\t\r\n"
 
 
-def read_dump(settings: ImportSettings, reading: Reading) -> Array:
+def read_dump(settings: ImportSettings, reading: LogReading) -> Array:
     """Compare a dump with the pattern. Return the masks of the bits stuck at 0 and at 1, stacked as uint8."""
     path, pattern = settings.path, settings.pattern
     if pattern is None:
@@ -31,26 +31,19 @@ def read_dump(settings: ImportSettings, reading: Reading) -> Array:
             content = np.fromfile(path, np.uint8)
     # A pattern of one byte is in every byte. A wider one is a word, whose width the digits may show.
     word_bits = settings.word_bits or (reading.word_bits if pattern > 0xFF else 8)
-    if pattern >> word_bits:
-        raise pattern_too_wide(pattern, word_bits)
-    expected = np.frombuffer(pattern.to_bytes(word_bits // 8, settings.byte_order), np.uint8)
+    settings.require_pattern_within(word_bits)
+    expected = np.frombuffer(pattern.to_bytes(word_bits // 8, settings.order), np.uint8)
     reading.written = Written.of_pattern(expected.tobytes())
     read = content.reshape(-1, len(expected))
-    masks = np.empty((2, *read.shape), np.uint8)
-    np.bitwise_and(read, ~expected, out=masks[1])
-    np.bitwise_and(np.invert(read, out=masks[0]), expected, out=masks[0])
-    if (share := np.bitwise_count(masks).sum() / (8 * settings.size)) > 0.5:
+    wrong = read ^ expected
+    if (share := np.bitwise_count(wrong).sum() / (8 * settings.size)) > 0.5:
         raise InputError(
             f"{share:.0%} of the bits in {path} differ from the pattern {pattern:#0{2 + word_bits // 4}x}, which is more"
             " than chance would give. Check --pattern and --word-bits, and that the memory was written."
         )
-    return masks
-
-
-def pattern_too_wide(pattern: int, word_bits: int) -> InputError:
-    return InputError(
-        f"The pattern {pattern:#x} does not fit a word of {word_bits} bits. Mend --pattern or --word-bits."
-    )
+    if settings.cell_bits:  # a crossbar's cell with any wrong bit is stuck at the level that was read
+        wrong = (wrong > 0) * np.uint8((1 << settings.cell_bits) - 1)
+    return np.stack([wrong & ~read, wrong & read])
 
 
 def _is_text(settings: ImportSettings, pattern: int) -> bool:

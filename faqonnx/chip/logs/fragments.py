@@ -3,7 +3,7 @@
 import re
 
 from faqonnx.base.errors import InputError
-from faqonnx.chip.logs.records import ImportSettings
+from faqonnx.chip.logs.settings import ImportSettings
 
 # Every pattern here is for text in lower case.
 FAILURE_WORD = re.compile(r"\b(err(or)?|fail(ed|ure)?|mismatch|miscompare|fault)\b(?! ?[:=] ?0\b)")
@@ -15,15 +15,16 @@ _LEAST_SHOWN = 3  # characters of a fault's own text, after any time stamp or te
 class Fragments:
     """Checks a console log's lines in their order. Any that is only a piece of a fault stops the import."""
 
-    def __init__(self, settings: ImportSettings, first_fault: str) -> None:
+    def __init__(self, settings: ImportSettings, first_fault: str, *, pads_words: bool) -> None:
+        """`pads_words` says that the tester is known to write all digits of a word. Its lines may show that too."""
         self._settings, self._form = settings, form_of(first_fault)
         start = _FAULT_START.search(self._form)
         self._least_start = (start.start() if start else self._form.find("#")) + _LEAST_SHOWN
-        self._pads_words = False
+        self._pads_words = pads_words
         self._short_line = self._missing_digits = 0  # of the line before, if it ends in a word shorter than its other
 
-    def check_fault(self, line: int, text: str, fault: dict[str, str], *, is_padded: bool) -> None:
-        """Refuse a fault whose last word lacks digits. `is_padded` says that the tester always writes them all."""
+    def check_fault(self, line: int, text: str, fault: dict[str, str]) -> None:
+        """Refuse a fault whose last word lacks digits."""
         self._short_line = 0
         if "read" not in fault or "expected" not in fault:
             return
@@ -31,7 +32,7 @@ class Fragments:
         self._pads_words |= len(long) > 1 and long.startswith("0")
         if len(short) < len(long) and text.endswith(short):
             self._short_line, self._missing_digits = line, len(long) - len(short)
-            if is_padded or self._pads_words:
+            if self._pads_words:
                 raise self._short_word()
 
     def check_other(self, line: int, text: str) -> None:

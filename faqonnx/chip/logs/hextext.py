@@ -10,7 +10,7 @@ import numpy as np
 from faqonnx.base.errors import InputError
 from faqonnx.base.tables import read_lines
 from faqonnx.base.weight import Array
-from faqonnx.chip.logs.records import ImportSettings, Reading
+from faqonnx.chip.logs.settings import ImportSettings, LogReading
 from faqonnx.chip.logs.unread import UnreadLines
 
 _HEX = "[0-9a-fA-F]"
@@ -58,7 +58,7 @@ def looks_like_hex_text(settings: ImportSettings) -> bool:
     return bool(top) and 2 * alike >= len(top)
 
 
-def read_hex_text(settings: ImportSettings, reading: Reading) -> Array:
+def read_hex_text(settings: ImportSettings, reading: LogReading) -> Array:
     """Return the buffer's bytes. The dump must give each of them, once and in order."""
     reading.format, reading.data_radix = "hex dump", 16
     top = _top(settings)
@@ -86,7 +86,7 @@ def _top(settings: ImportSettings) -> list[str]:
     return [text for _, text in islice(read_lines(settings.path), 200)]
 
 
-def _read_addressed(settings: ImportSettings, reading: Reading) -> tuple[bytearray, int, bool]:
+def _read_addressed(settings: ImportSettings, reading: LogReading) -> tuple[bytearray, int, bool]:
     """Read lines that start with an address.
 
     Return the bytes as they are written, the width of their groups, and whether each group is to be reversed.
@@ -127,7 +127,7 @@ def _read_addressed(settings: ImportSettings, reading: Reading) -> tuple[bytearr
             if reverse is None and digits > 2:
                 reverse = _order_shown(line)
         reading.rows_read += 1
-    unread.finish(listed=0)
+    unread.finish()
     assert first is not None  # the caller saw such a line
     width = len(first.groups[0]) // 2
     if reverse is None:
@@ -143,12 +143,12 @@ def _usual_order(settings: ImportSettings, width: int, *, like_xxd: bool, has_ch
     """
     if like_xxd and width == 2:
         return False
-    if like_xxd and has_characters and width > 2 and not (settings.byte_order_given or settings.word_bits):
+    if like_xxd and has_characters and width > 2 and not (settings.byte_order or settings.word_bits):
         raise InputError(
             f"{settings.path}: its groups of {2 * width} digits may be words, as from md or xxd -e, or bytes in order,"
             " as from xxd -g. Give --byte-order little for little-endian words, or big for bytes in order."
         )
-    return settings.byte_order == "little"
+    return settings.order == "little"
 
 
 def _order_shown(line: _Line) -> bool | None:
@@ -158,7 +158,7 @@ def _order_shown(line: _Line) -> bool | None:
     return None if forward == backward else backward
 
 
-def _read_plain(settings: ImportSettings, reading: Reading) -> tuple[bytearray, int, bool]:
+def _read_plain(settings: ImportSettings, reading: LogReading) -> tuple[bytearray, int, bool]:
     """Read digits without addresses, and return what `_read_addressed` does.
 
     In a $readmemh file, @ gives the number of the next word.
@@ -184,10 +184,10 @@ def _read_plain(settings: ImportSettings, reading: Reading) -> tuple[bytearray, 
             content += bytes.fromhex(token)
     if is_stream and reading.rows_read > 1:
         reading.note("Each line is taken as bytes in order. If it is one wide word of $readmemh, name the file .mem.")
-    return content, digits // 2 or 1, settings.byte_order == "little"
+    return content, digits // 2 or 1, settings.order == "little"
 
 
-def _plain_lines(settings: ImportSettings, reading: Reading) -> Iterator[tuple[int, list[str]]]:
+def _plain_lines(settings: ImportSettings, reading: LogReading) -> Iterator[tuple[int, list[str]]]:
     """Yield the numbers on each line. If a skipped line held data, the check of the dump's size will refuse the file."""
     in_comment, unread = False, UnreadLines(settings)
     for number, whole in read_lines(settings.path):
@@ -199,4 +199,4 @@ def _plain_lines(settings: ImportSettings, reading: Reading) -> Iterator[tuple[i
         else:
             unread.check(number, whole, is_remark=True)
             reading.skip(number)
-    unread.finish(listed=0)
+    unread.finish()

@@ -1,123 +1,66 @@
 """From a memory tester's log or dump to a fault map."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from faqonnx.base.errors import InputError, blame, listing
+from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
 from faqonnx.base.tables import read_lines
 from faqonnx.base.text import split_list
-from faqonnx.chip.faultmap import check_buffer
 from faqonnx.chip.logs.conditions import MOST_VOLTAGES, in_volts
-from faqonnx.chip.logs.console import ConsoleLog
-from faqonnx.chip.logs.dump import pattern_too_wide, read_dump
-from faqonnx.chip.logs.faults import read_masks, stuck_levels
+from faqonnx.chip.logs.console import find_console_log
+from faqonnx.chip.logs.dump import read_dump
+from faqonnx.chip.logs.faults import read_masks
 from faqonnx.chip.logs.hextext import looks_like_hex_text
-from faqonnx.chip.logs.records import AddressUnit, ByteOrder, ImportedFaultMap, ImportSettings, Log, Reading, ReadWord
-from faqonnx.chip.logs.table import TableLog, no_columns
+from faqonnx.chip.logs.log import Log
+from faqonnx.chip.logs.settings import ImportedFaultMap, ImportOptions, ImportSettings, LogReading
+from faqonnx.chip.logs.table import find_table, no_columns
 from faqonnx.chip.logs.unread import UnreadLines
-from faqonnx.chip.written import Tested, Written
+from faqonnx.chip.written import Written
 
 
-@public()
-def import_faultmap(
-    log: PathLike,
-    rows: int,
-    columns: int,
-    *,
-    fields: str | Sequence[str] = (),
-    word_bits: int | None = None,
-    byte_order: ByteOrder | None = None,
-    pattern: int | None = None,
-    dump: bool = False,
-    base: int = 0,
-    address_unit: AddressUnit | None = None,
-    address_radix: int | None = None,
-    data_radix: int | None = None,
-    voltage: str | float | None = None,
-    cell_bits: int | None = None,
-    read_word: ReadWord | None = None,
-    skip: str | Sequence[str] = (),
-    tested: Tested | None = None,
-    chip_id: str | None = None,
-) -> ImportedFaultMap:
-    """Read a table of faults, a console's log or a dump. The map's `reading` says how it was read.
+@public(ImportOptions)
+def import_faultmap(log: PathLike, rows: int, columns: int, **options: Any) -> ImportedFaultMap:
+    """Read a table of faults, a console's log or a dump, for a buffer of `rows` by `columns` bytes.
 
-    `rows` and `columns` give the buffer in bytes, and `base` is the log's address of its first byte. `pattern` is the
-    word that was written everywhere, for a dump or for a log that does not say. If the log has several voltages,
-    `voltage` chooses one, or is "all". A dump, or a log that states none, is just marked with it. With `cell_bits`,
-    each byte is a crossbar's cell, and a fault is the level that it is stuck at.
-
-    `read_word` says which of two words without labels was read. A line that holds no fault and is not known to be
-    harmless stops the import, unless one of the regular expressions in `skip` matches it.
-
-    The map records the values that the log shows to have been written. `tested` states that zeros, ones or both were
-    written to every bit, or cannot fail.
+    The `options` are those of `faultmap import`. A line that holds no fault and is not known to be harmless stops the
+    import. The map records the values that the log shows to have been written, and its `reading` says how it was read.
     """
-    settings = ImportSettings(
-        path=Path(log),
-        rows=rows,
-        columns=columns,
-        fields=split_list(fields),
-        word_bits=word_bits,
-        byte_order=byte_order or "little",
-        byte_order_given=byte_order is not None,
-        pattern=pattern,
-        base=base,
-        address_unit=address_unit,
-        address_radix=address_radix,
-        data_radix=data_radix,
-        voltage=None if voltage is None else str(voltage).lower(),
-        cell_bits=cell_bits,
-        read_word=read_word,
-        skip=_as_tuple(skip),
-    )
-    _check(settings)
-    reading, stated_values = Reading(word_bits=word_bits or 8), Written.everywhere(tested)
-    found = None if dump or settings.path.suffix.lower() == ".bin" else _find_log(settings)
-    if pattern is not None and pattern >> (bits := word_bits or (8 if found else 64)):
-        raise pattern_too_wide(pattern, bits)
-    volts = in_volts(settings.voltage or "")
-    if voltage is not None and not found and not volts:
-        raise InputError(
-            f"{settings.path} is a dump, which states no voltage. Give --voltage as a number, or leave it out."
-        )
-    if found and volts and not any(_stated_voltages(found, enough=any)):
-        found = _find_log(replace(settings, voltage=None))
+    settings = _settings(log, rows, columns, options)
+    reading, stated_values = LogReading(word_bits=8 * settings.word_bytes), Written.everywhere(settings.tested)
+    found, volts = _find_log(settings), in_volts(settings.voltage or "")
+    settings.require_pattern_within(settings.word_bits or (8 if found else 64))
+    if settings.voltage is not None and not found and not volts:
+        raise InputError(f"{log} is a dump, which states no voltage. Give --voltage as a number, or leave it out.")
+    if found and volts and not _states_a_voltage(found):
+        found = replace(found, settings=replace(settings, voltage=None))
     stuck0, stuck1 = (read_masks(found, reading) if found else read_dump(settings, reading)).reshape(2, rows, columns)
     _refuse_unused(settings, reading)
-    if cell_bits and not found:
-        stuck0, stuck1 = stuck_levels((pattern or 0) % 256 & ~stuck0 | stuck1, stuck0 | stuck1, cell_bits)
     stated = {in_volts(value) for values in reading.voltages.values() for value in values}
-    if not volts and len(stated - {None}) > 1 and voltage != "all":
+    if not volts and len(stated - {None}) > 1 and settings.voltage != "all":
         reading.note(
             "The log states several voltages, so the map is marked with none. Give the supply's with --voltage."
         )
     volts = volts or (stated.pop() if len(stated) == 1 else None)
     written = reading.written | stated_values
     return ImportedFaultMap(
-        stuck0, stuck1, chip_id, voltage=volts, cell_bits=cell_bits, written=written, reading=reading
+        stuck0, stuck1, settings.chip_id, voltage=volts, cell_bits=settings.cell_bits, written=written, reading=reading
     )
 
 
+@public(ImportOptions)
 def import_faultmaps(log: PathLike, rows: int, columns: int, **options: Any) -> list[ImportedFaultMap]:
     """Split a log by its voltage, and return a map for each, the lowest first. The `options` are `import_faultmap`'s.
 
     The maps share a `chip_id`, which by default is the log's name, so that `fleet` knows them for one chip.
     """
-    options["chip_id"], fields = options.get("chip_id") or Path(log).stem, split_list(options.get("fields", ()))
-    names = ("pattern", "read_word", "base", "word_bits", "address_unit", "address_radix")
-    stated_by_user: dict[str, Any] = {name: options[name] for name in names if name in options}
-    settings = ImportSettings(
-        Path(log), rows, columns, fields, skip=_as_tuple(options.get("skip", ())), **stated_by_user
-    )
-    _check(settings)
-    found = None if options.get("dump") else _find_log(settings)
-    supplies = _stated_voltages(found, enough=lambda _: False) if found else {}
+    options["chip_id"], whole = options.get("chip_id") or Path(log).stem, LogReading()
+    if found := _find_log(_settings(log, rows, columns, options | {"voltage": "all"})):
+        deque(found.faults(whole), maxlen=0)  # read to its end, for the voltages
+    supplies = whole.voltages
     varying = [values for values in supplies.values() if len(set(map(in_volts, values))) > 1] or list(supplies.values())
     by_volts = {in_volts(value): value for values in varying for value in values}
     if "" in supplies or None in by_volts or not 0 < len(by_volts) <= MOST_VOLTAGES or len(varying) > 1:
@@ -126,50 +69,30 @@ def import_faultmaps(log: PathLike, rows: int, columns: int, **options: Any) -> 
             f"{log} can be split only if each fault has a voltage, of one supply and of up to {MOST_VOLTAGES} values. It states"
             f" {stated}{', and has faults without any' * ('' in supplies)}. Import each with --voltage VALUE."
         )
-    maps = []
-    for volts in sorted(filter(None, by_volts)):
-        options["voltage"] = by_volts[volts]
-        maps.append(import_faultmap(log, rows, columns, **options))
+    voltages = [by_volts[volts] for volts in sorted(filter(None, by_volts))]
+    maps = [import_faultmap(log, rows, columns, **options | {"voltage": voltage}) for voltage in voltages]
     maps[-1].reading.note("A voltage at which no bit failed has no row in a log, and so gets no map.")
     return maps
 
 
-def _stated_voltages(log: Log, enough: Callable[[dict[str, list[str]]], bool]) -> dict[str, list[str]]:
-    """Return the voltages at the log's faults by their supply's name, which is empty for none. It reads until `enough`."""
-    reading, whole = Reading(), _find_log(replace(log.settings, voltage="all"))
-    assert whole
-    for _ in whole.rows(reading):
-        if enough(reading.voltages):
-            break
-    return reading.voltages
+def _settings(log: PathLike, rows: int, columns: int, options: dict[str, Any]) -> ImportSettings:
+    """A caller may give the fields as one string, a lone pattern to skip, and the voltage as a number."""
+    skip, voltage = options.get("skip"), options.get("voltage")
+    uniform = {
+        "fields": split_list(options.get("fields") or ()),
+        "skip": [skip] if isinstance(skip, str) else skip,
+        "voltage": None if voltage is None else str(voltage).lower(),
+    }
+    return ImportSettings.among(options | uniform | {"path": Path(log), "rows": rows, "columns": columns})
 
 
-def _check(settings: ImportSettings) -> None:
-    check_buffer(settings.rows, settings.columns)
-    if (
-        settings.word_bits not in (None, *range(8, 65, 8))
-        or settings.size % settings.word_bytes
-        or settings.byte_order not in ("little", "big")
-    ):
-        raise InputError(
-            "Give a word of 8, 16, ... or 64 bits that divides the buffer, and little or big as the byte order."
-        )
-    if settings.cell_bits is not None and (not 0 < settings.cell_bits <= 4 or settings.word_bytes > 1):
-        raise InputError("Give cells of 1 to 4 bits. Each is one byte of the map, so leave out --word-bits.")
-    if not 0 <= settings.base < 1 << 64 or settings.address_unit not in (None, "byte", "word"):
-        raise InputError("Give a base from 0 to 2^64 - 1, and byte or word as the unit of addresses.")
-    if not {settings.address_radix, settings.data_radix} <= {None, 2, 10, 16}:
-        raise InputError("Give 2, 10 or 16 as a radix.")
-    if settings.read_word not in (None, "first", "second"):
-        raise InputError("Give first or second as the word that was read.")
-    for pattern in settings.skip:
-        with blame(f"--skip {pattern} is no regular expression", "Put a backslash before ( [ * + and ?.", re.error):
-            re.compile(pattern)
-        if re.search(pattern, ""):
-            raise InputError(f"--skip '{pattern}' matches every line. Give some words of the lines that are harmless.")
+def _states_a_voltage(log: Log) -> bool:
+    reading = LogReading()
+    faults = replace(log, settings=replace(log.settings, voltage="all")).faults(reading)
+    return any(any(reading.voltages) for _ in faults)  # faults without a voltage are listed under an empty name
 
 
-def _refuse_unused(settings: ImportSettings, reading: Reading) -> None:
+def _refuse_unused(settings: ImportSettings, reading: LogReading) -> None:
     """Refuse the options that a file of this format has no use for. One script may still serve a whole lot's logs."""
     is_dump, is_raw = reading.format.endswith("dump"), reading.format == "raw dump"
     unused = {
@@ -180,7 +103,7 @@ def _refuse_unused(settings: ImportSettings, reading: Reading) -> None:
         "--base": is_dump and settings.base and not reading.address_radix,
         "--skip": is_raw and settings.skip,
         "--read-word": settings.read_word and reading.format != "console log",
-        "--byte-order": settings.byte_order_given
+        "--byte-order": settings.byte_order
         and not settings.word_bits
         and reading.word_bits == 8
         and (is_dump or reading.address_unit == "word"),
@@ -191,15 +114,13 @@ def _refuse_unused(settings: ImportSettings, reading: Reading) -> None:
         )
 
 
-def _as_tuple(patterns: str | Sequence[str]) -> tuple[str, ...]:
-    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
-
-
 def _find_log(settings: ImportSettings) -> Log | None:
-    """Return the file as a list of faults, or None if it is a dump in hexadecimal text."""
+    """Return the file as a list of faults, or None if it is a dump."""
+    if settings.dump or settings.path.suffix.lower() == ".bin":
+        return None
     refusal = None
     try:
-        if table := TableLog.find(settings):
+        if table := find_table(settings):
             return table
     except InputError as error:  # a dump's long lines and a console's stray quotes are not CSV
         if settings.fields:
@@ -207,7 +128,7 @@ def _find_log(settings: ImportSettings) -> Log | None:
         refusal = error
     if looks_like_hex_text(settings):
         return None
-    if console := ConsoleLog.find(settings):
+    if console := find_console_log(settings):
         return console
     if refusal:
         raise refusal

@@ -8,7 +8,7 @@ import re
 
 from faqonnx.base.errors import listing
 from faqonnx.chip.logs.conditions import Conditions
-from faqonnx.chip.logs.records import ImportSettings
+from faqonnx.chip.logs.settings import ImportSettings
 from faqonnx.chip.written import Written
 
 # Every pattern here is for text in lower case.
@@ -44,7 +44,7 @@ class Passes:
         if passed := _PASSED_PATTERN.search(text.lower()):
             digits = passed[1] or passed[2]
             width = max(len(digits) // 2, self._settings.word_bytes)
-            written = Written.of_pattern(int(digits, 16).to_bytes(width, self._settings.byte_order))
+            written = Written.of_pattern(int(digits, 16).to_bytes(width, self._settings.order))
         elif _INVERTING_TEST.search(text.lower()):
             written = Written.everywhere("both")
         else:

@@ -5,7 +5,7 @@ from collections import Counter
 
 from faqonnx.chip.logs import harmless
 from faqonnx.chip.logs.fragments import FAILURE_WORD, form_of
-from faqonnx.chip.logs.records import ImportSettings
+from faqonnx.chip.logs.settings import ImportSettings
 
 # Every pattern here is for text in lower case.
 _RUNNING_COUNT = re.compile(r"cumulative|total|so far")
@@ -30,17 +30,16 @@ class UnreadLines:
         self._counts: Counter[str] = Counter()  # the errors so far, by the form of the lines that count them
         self._most = (0, 0)  # the highest such count, and its line
         self._not_run_line = 0
-        self._in_test = self._has_faults = False
+        self._in_test, self._listed = False, 0
         self._run_has_faults = False  # whether any is listed since the last run began
         self._verdicts: set[str] = set()  # the failing ones since the last fault
 
-    def saw_fault(self) -> None:
-        self._in_test = self._has_faults = self._run_has_faults = True
+    def check_faults(self, line: int, count: int, rest: str) -> None:
+        """Count a line's faults. Refuse it if it says more than was read: `rest` is the line without those values."""
+        self._in_test = self._run_has_faults = True
+        self._listed += count
         self._verdicts.clear()
-
-    def check_rest(self, line: int, rest: str) -> None:
-        """Refuse a fault's line that says more than was read from it. `rest` is the line without those values."""
-        if not harmless.is_harmless_beside_fault(rest := " ".join(rest.split())):
+        if rest and not harmless.is_harmless_beside_fault(rest := " ".join(rest.split())):
             raise self._settings.error(
                 line,
                 f"beside its fault, this line says '{rest[:80]}', which is not known to be harmless and may stand for more"
@@ -79,9 +78,9 @@ class UnreadLines:
             form = form_of(re.sub(r"\b(bus|addr|data) err", "err", text))
             self._count(line, f"{place} {form}", int(count[count.lastindex or 0].replace(",", "")))
 
-    def finish(self, listed: int) -> None:
+    def finish(self) -> None:
         """Refuse a log that lists fewer faults than it counts, or in which a test did not run."""
-        counted, line = self._most
+        (counted, line), listed = self._most, self._listed
         if self._not_run_line or (counted and not listed):
             raise self._settings.error(
                 self._not_run_line or line,
@@ -97,7 +96,7 @@ class UnreadLines:
 
     def _check_verdict(self, line: int, verdict: str) -> None:
         """A run that failed must list faults of its own. stressapptest gives its verdict before each fault."""
-        is_of_run = self._has_faults and not re.search("overall|final|report error", verdict)
+        is_of_run = self._listed and not re.search("overall|final|report error", verdict)
         if is_of_run and (verdict in self._verdicts or not self._run_has_faults):
             raise self._settings.error(
                 line,

@@ -143,3 +143,19 @@ def test_two_steady_supplies_are_no_change(stuck):
 def test_a_column_of_unknown_meaning_is_named(tmp_path):
     (tmp_path / "log.csv").write_text("address,bit,value,Spannung\n0x124,2,0,0.8\n0x200,0,0,0.7")
     assert "ignored: Spannung" in import_faultmap(tmp_path / "log.csv", 16, 256).reading.notes[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["count", "Length", "len (bytes)", "end_address", "AddrEnd", "last addr", "to", "num_words", "FailCnt"]
+)
+def test_a_column_that_may_stand_for_more_faults_is_refused_unless_fields_skips_it(stuck, name):
+    table = f"address,bit,value,{name}\n0x124,2,0,256\n0x200,0,0,256"
+    for fields in ((), "address,bit,value"):
+        with pytest.raises(InputError, match=r"line 1: the column .* more than one failing word.*--fields"):
+            stuck(table, fields=fields)
+    assert stuck(table, fields="address,bit,value,-") == BOTH
+
+
+@pytest.mark.parametrize("name", ["Cycle", "round", "end_time", "operator", "vendor", "No."])
+def test_a_column_that_only_describes_a_fault_stops_nothing(stuck, name):
+    assert stuck(f"address,bit,value,{name}\n0x124,2,0,1\n0x200,0,0,2") == BOTH
