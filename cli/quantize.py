@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -6,7 +5,7 @@ import click
 import faqonnx
 
 from . import options
-from .output import present, progress_bar
+from .output import call_and_present
 
 
 @click.command()
@@ -18,12 +17,15 @@ from .output import present, progress_bar
     "--block", type=int, metavar="SIZE", help="Make MatMulNBits, with a scale for so many weights, such as 32."
 )
 @click.option("--per-channel/--per-tensor", default=True, help="One scale per filter (the default), or per layer.")
+@click.option(
+    "--activations",
+    type=click.Choice(["all", "layer-inputs", "equalized", "none"]),
+    help="Which activations are quantized.  [default: as many as the model survives]",
+)
 @options.faultmap(required=False)
 @options.hardware(fallback="tpu")
 @options.conversion
 @options.as_json
-def quantize(model: Path, data: str, as_json: bool, **settings: Any) -> None:
+def quantize(**settings: Any) -> None:
     """Quantize a float model, ready for convert. With --faultmap, quantize it for that chip."""
-    with progress_bar() as progress:
-        result = faqonnx.quantize(model, data, progress=progress, **settings)
-    present(result, as_json)
+    call_and_present(faqonnx.quantize, **settings)

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import NodeProto
 
 from faqonnx.base.weight import Array
+from faqonnx.evaluation.variation import as_rows, error_and_variance
 from faqonnx.graph.cut import ancestors
 from faqonnx.graph.element_types import element_type
 from faqonnx.graph.flow import downstream
@@ -57,15 +58,10 @@ def _finishes(scope: Scope, node: NodeProto | None) -> bool:
 
 def is_lost(ours: Sequence[Array], theirs: Sequence[Array], axis: int) -> bool:
     """Whether these batches of a result are hardly closer to the original's than a constant for each channel is."""
-    found, expected = _rows(ours, axis), _rows(theirs, axis)
+    found, expected = as_rows(ours, axis), as_rows(theirs, axis)
     if found.shape != expected.shape or not expected.size or not np.isfinite(expected).all():
         return False
-    variation, spread = expected.var(0, np.float64).mean(), expected.var(dtype=np.float64)
+    error, variation = (each.mean() for each in error_and_variance(found, expected))
+    spread = expected.var(dtype=np.float64)
     most = _LOST_VARIATION * variation if variation > _LEAST_VARIATION * spread else _LOST_SPREAD * spread
-    return not np.square(found - expected, dtype=np.float64).mean() <= most
-
-
-def _rows(batches: Sequence[Array], axis: int) -> Array:
-    """Join the batches of a tensor into [positions, channels]."""
-    arrays = [np.atleast_2d(batch) for batch in batches]
-    return np.concatenate([np.moveaxis(each, axis, -1).reshape(-1, each.shape[axis]) for each in arrays], dtype="f4")
+    return not error <= most

@@ -11,6 +11,7 @@ from faqonnx.base.weight import Array
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.evaluation.evaluator import Evaluator
 from faqonnx.evaluation.recorded import recorded_hardware
@@ -49,14 +50,13 @@ def worst_first(draws: list[Scores]) -> list[Scores]:
 def read_back(network: Network, chip: Chip) -> Change:
     """Gives each layer the codes that the chip reads for it."""
     network.require_weights()
-    placed = chip.place(network.weights)
+    placed = PlacedModel.of(network.weights, chip)
 
     def change(layer: Layer) -> Array | None:
         if layer.name not in placed:
             return None
         codes = layer.codes()
-        placed[layer.name].require_fit(codes)
-        read = placed[layer.name].read_back(codes, chip.faultmap, chip.actual or chip.faultmap)
+        read = placed.read_back(layer.name, codes)
         return None if np.array_equal(read, codes) else read
 
     return change

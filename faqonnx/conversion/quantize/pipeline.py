@@ -2,9 +2,9 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, get_args
 
 from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.files import PathLike
@@ -19,14 +19,14 @@ from faqonnx.conversion.options import ConversionOptions
 from faqonnx.conversion.quantize.for_chip import FloatTwin, converted
 from faqonnx.conversion.quantize.in_blocks import BLOCK_SIZES, quantized_in_blocks
 from faqonnx.conversion.quantize.prepare import flattened
-from faqonnx.conversion.quantize.schemes import NONE, Search, notes_on
+from faqonnx.conversion.quantize.schemes import Activations, quantized_as_qdq
 from faqonnx.conversion.result import Conversion, Likeness
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.data.signature import Signature
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.records.provenance import forget_conversion, is_hardened
-from faqonnx.graph.weights.network import Network, find_network
+from faqonnx.graph.weights.network import find_network
 
 
 @dataclass(frozen=True)
@@ -38,26 +38,14 @@ class Quantization(Result):
     activations: str  # those that are quantized: all, layer inputs, or none
     layers: int
     weights: int
-    samples: int
-    sqnr_db: float | None  # of the worst output against the float model's; None if no output could be measured
-    float_layers: list[str]
-    output: Path | None
+    samples: int = 0
+    sqnr_db: float | None = None  # of the worst output against the float model's; None if no output could be measured
+    float_layers: list[str] = field(default_factory=list)
+    output: Path | None = None
     notes: list[str] = field(default_factory=list)
     block: int | None = None
     likeness: Likeness | None = None  # to the float model, of a model in blocks or for one chip
     conversion: Conversion | None = None  # what was done for the chip, if one was given
-
-
-class _Rounded(NamedTuple):
-    """A model whose weights are simply rounded, and what is known of it."""
-
-    model: Model
-    twin: FloatTwin | None  # only for a chip
-    activations: str
-    samples: int
-    notes: list[str]
-    sqnr_db: float | None = None
-    likeness: Likeness | None = None
 
 
 @public(DataOptions, ConversionOptions)
@@ -69,6 +57,7 @@ def quantize(
     bits: int | None = None,
     block: int | None = None,
     per_channel: bool = True,
+    activations: Activations | None = None,
     faultmap: FaultMap | PathLike | None = None,
     mapping: Mapping | PathLike | None = None,
     protect: str | Sequence[str] = (),
@@ -78,6 +67,9 @@ def quantize(
 ) -> Quantization:
     """Make a QDQ model with signed weights of 8 or 4 bits and uint8 activations, whose ranges come from `data`.
 
+    `activations` says which are quantized: "all", "layer-inputs", "equalized" or "none". By default they are as many
+    as the model survives.
+
     With `block`, make MatMulNBits of 4 bits, or of 8 or 2, and float activations. With `faultmap`, choose the codes for
     that chip, as `convert` does with data, but from the float weights. The further `options` are those of `DataOptions`
     and `ConversionOptions`.
@@ -85,7 +77,7 @@ def quantize(
     The result is judged against the float model. If it is broken and cannot be mended, nothing is written.
     """
     bits, conversion_options = bits or (4 if block else 8), ConversionOptions.among(options)
-    _require_scheme(bits, block, per_channel)
+    _require_scheme(bits, block, per_channel, activations)
     if faultmap is None and (mapping or protect or conversion_options != ConversionOptions()):
         raise InputError(
             "--mapping, --protect, --keep, --no-reorder and unknown_rate are for a chip, but there is none. Add --faultmap."
@@ -100,91 +92,45 @@ def quantize(
     original = flattened(given)
     _require_float(original)
     if block:
-        rounded = _in_blocks(original, dataset, bits, block, progress, for_chip=bool(chip))
+        model, twin = quantized_in_blocks(original, bits, block), FloatTwin(original)
+        result = _described(model, original, "none", block=block)
     else:
-        rounded = _as_qdq(original, dataset, bits, per_channel, progress, for_chip=bool(chip))
-    network, conversion = find_network(rounded.model), None
-    if chip and rounded.twin:
-        conversion = converted(rounded.model, rounded.twin, given, chip, dataset, conversion_options, path, progress)
-    elif path:
-        rounded.model.save(path, force=force)
-    likeness = conversion.held_back if conversion else rounded.likeness
-    widths = [weight.format.bits for weight in network.weights if weight.kind != "embedding"]
-    return Quantization(
-        model=conversion.model if conversion else rounded.model,
-        bits=max(widths or [weight.format.bits for weight in network.weights]),
-        activations=rounded.activations,
-        layers=len(network.layers),
-        weights=sum(weight.size for weight in network.weights),
-        samples=conversion.samples if conversion else rounded.samples,
-        sqnr_db=likeness.sqnr_db if likeness else rounded.sqnr_db,
-        float_layers=network.float_layers,
-        output=path,
-        notes=[*(chip.mapping.notes if chip else dataset.notes), *rounded.notes],
-        block=block,
-        likeness=likeness,
-        conversion=conversion,
-    )
-
-
-def _as_qdq(
-    original: Model, dataset: Dataset, bits: int, per_channel: bool, progress: Progress, *, for_chip: bool
-) -> _Rounded:
-    """For a chip, the activations' scheme is judged with 8-bit weights, since narrower ones are yet to be chosen."""
-    remedy = "Check that it runs on this data, or try --per-tensor."
-    with (
-        tempfile.TemporaryDirectory(prefix="faqonnx-") as folder,
-        blame(f"onnxruntime cannot quantize {original.name}", remedy, Exception),
-    ):
-        search = Search(
-            original, dataset, Path(folder), progress, bits=8 if for_chip else bits, per_channel=per_channel
+        # For a chip the activations are judged with 8-bit weights, since narrower ones are yet to be chosen.
+        remedy = "Check that it runs on this data, or try --per-tensor."
+        with (
+            tempfile.TemporaryDirectory(prefix="faqonnx-") as folder,
+            blame(f"onnxruntime cannot quantize {original.name}", remedy, Exception),
+        ):
+            best = quantized_as_qdq(
+                original, dataset, activations, 8 if chip else bits, per_channel, Path(folder), progress
+            )
+            model = best.narrowed(bits, per_channel) if chip and bits < 8 else best.model
+        result = _described(model, original, best.activations, best.notes, samples=best.samples, sqnr_db=best.sqnr_db)
+    if chip:
+        twin = twin if block else FloatTwin.of_qdq(model, best.source)
+        conversion = converted(model, twin, given, chip, dataset, conversion_options, path, progress)
+        notes = [*chip.mapping.notes, *result.notes]
+        return replace(_fitted(result, conversion), output=path, notes=notes, conversion=conversion)
+    if block:  # the codes are fitted just the same, for a healthy chip
+        healthy = Chip.load(FaultMap.healthy((1, 1)))
+        result = _fitted(
+            result, converted(model, twin, original, healthy, dataset, ConversionOptions(), None, progress)
         )
-        best = search.best()
-        model = search.narrowed(best, bits) if for_chip and bits < 8 else best.model
-    network = _require_layers(model, original)
-    return _Rounded(
-        model=model,
-        twin=FloatTwin.of_qdq(model, best.source) if for_chip else None,
-        activations=best.activations,
-        samples=best.samples,
-        notes=[*search.notes, *notes_on(best, network, 8 if for_chip else bits)],
-        sqnr_db=None if for_chip else best.fidelity.sqnr_db,
-    )
+        if result.likeness and result.likeness.is_far:
+            raise InputError(
+                f"{original.name} does not survive quantization to {bits} bits in blocks of {block}:"
+                f" {result.likeness.in_words}. Nothing was written. Use more bits, or give more data."
+            )
+        forget_conversion(result.model)
+    if path:
+        result.model.save(path, force=force)
+    return replace(result, output=path, notes=[*dataset.notes, *result.notes])
 
 
-def _in_blocks(
-    original: Model, dataset: Dataset, bits: int, block: int, progress: Progress, *, for_chip: bool
-) -> _Rounded:
-    """Without a chip the codes are fitted just the same, for a healthy one."""
-    model, twin = quantized_in_blocks(original, bits, block), FloatTwin(original)
-    _require_layers(model, original)
-    if for_chip:
-        return _Rounded(model=model, twin=twin, activations=NONE, samples=0, notes=[])
-    healthy = Chip.load(FaultMap.healthy((1, 1)))
-    fitted = converted(model, twin, original, healthy, dataset, ConversionOptions(), None, progress)
-    if fitted.held_back and fitted.held_back.is_far:
-        raise InputError(
-            f"{original.name} does not survive quantization to {bits} bits in blocks of {block}: {fitted.held_back.in_words}."
-            " Nothing was written. Use more bits, or give more data."
-        )
-    forget_conversion(fitted.model)
-    return _Rounded(
-        model=fitted.model, twin=None, activations=NONE, samples=fitted.samples, notes=[], likeness=fitted.held_back
-    )
-
-
-def _require_scheme(bits: int, block: int | None, per_channel: bool) -> None:
-    if bits not in (8, 4, *([2] if block else [])):
-        raise InputError(f"Weights of {bits} bits cannot be made. Choose 8 or 4, or with --block also 2.")
-    if block is not None and block not in BLOCK_SIZES:
-        raise InputError(
-            f"--block {block} is no size that onnxruntime takes. Give {listing(list(map(str, BLOCK_SIZES)))}."
-        )
-    if block and not per_channel:
-        raise InputError("With --block each block has a scale of its own. Leave out --per-tensor.")
-
-
-def _require_layers(model: Model, original: Model) -> Network:
+def _described(
+    model: Model, original: Model, activations: Activations, notes: Sequence[str] = (), **known: Any
+) -> Quantization:
+    """Read the layers from the quantized model. It must have some, and all must be fit for conversion."""
     network = find_network(model)
     if network.refusals:
         raise network.refusals[0]
@@ -193,7 +139,44 @@ def _require_layers(model: Model, original: Model) -> Network:
             f"No layer of {original.name} can be quantized: {listing(network.float_layers)} would stay in float."
             " Export the model with standard operators, each of which reads its weights from an initializer."
         )
-    return network
+    if (inner := [layer.name for layer in network.layers if layer.scope.parent]) and "block" not in known:
+        notes = [
+            f"The inputs of {listing(inner)} stay in float, since ranges cannot be measured in an If, Loop or Scan.",
+            *notes,
+        ]
+    weights = [weight for weight in network.weights if weight.kind != "embedding"] or network.weights
+    return Quantization(
+        model=model,
+        bits=max(weight.format.bits for weight in weights),
+        activations=activations if activations in ("all", "none") else "layer inputs",
+        layers=len(network.layers),
+        weights=sum(weight.size for weight in network.weights),
+        float_layers=network.float_layers,
+        notes=list(notes),
+        **known,
+    )
+
+
+def _fitted(rounded: Quantization, conversion: Conversion) -> Quantization:
+    """Put the fitted model in the place of the one whose weights were simply rounded."""
+    held_back = conversion.held_back
+    sqnr_db = held_back.sqnr_db if held_back else None
+    return replace(rounded, model=conversion.model, samples=conversion.samples, sqnr_db=sqnr_db, likeness=held_back)
+
+
+def _require_scheme(bits: int, block: int | None, per_channel: bool, activations: str | None) -> None:
+    if bits not in (8, 4, *([2] if block else [])):
+        raise InputError(f"Weights of {bits} bits cannot be made. Choose 8 or 4, or with --block also 2.")
+    if block is not None and block not in BLOCK_SIZES:
+        raise InputError(
+            f"--block {block} is no size that onnxruntime takes. Give {listing(list(map(str, BLOCK_SIZES)))}."
+        )
+    if block and not per_channel:
+        raise InputError("With --block each block has a scale of its own. Leave out --per-tensor.")
+    if activations not in (None, *get_args(Activations)):
+        raise InputError(f"--activations {activations} is unknown. Choose from {listing(get_args(Activations))}.")
+    if block and activations:
+        raise InputError("With --block the activations stay in float. Leave out --activations.")
 
 
 def _require_float(model: Model) -> None:

@@ -15,7 +15,6 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
@@ -23,9 +22,9 @@ from faqonnx.graph.channels.renumber import Renumbering
 from faqonnx.graph.channels.tracking import Channels
 from faqonnx.graph.cut import ancestors
 from faqonnx.graph.model import Model
-from faqonnx.graph.scope import attribute, operator
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network, find_network
+from faqonnx.runtime.seeding import seeded
 from faqonnx.runtime.stretches import run_model
 
 Outputs = list[list[Array]]  # for each batch, each of the model's outputs
@@ -34,7 +33,6 @@ _TOLERANCE = 2e-5  # of a value plus its output's RMS: what the order of float32
 _TRIALS = 8  # nudged models that must all show a difference before it counts as a fault
 _ALIKE = 0.1  # the cosine between two differences of which a tenth of the energy is the same
 _NUDGE_PERIOD = 32  # one weight in so many moves by one code
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _CHANGED = "moving its channels changed the model's outputs"
 _BLIND = "its channels lead to an output that was all NaN or infinite, so a new order could not be checked"
 
@@ -86,7 +84,7 @@ class _Check:
     """Compares renumbered copies of one model with the model itself."""
 
     def __init__(self, network: Network, batches: Sequence[dict[str, Array]], expected: Outputs | None) -> None:
-        self.network, self.batches, self.model = network, batches, _seeded(network)
+        self.network, self.batches, self.model = network, batches, seeded(network.model)
         if expected is None or self.model is not network.model:
             expected = run_model(self.model, batches)
         self._expected = {0: expected}  # by trial; trial 0 is not nudged
@@ -138,25 +136,6 @@ def _only(renumbering: Renumbering, groups: list[Array]) -> Renumbering:
     for group in groups:
         part.sources[group] = renumbering.sources[group]
     return part
-
-
-def _seeded(network: Network) -> Model:
-    """The model, or if it draws random numbers, a copy that draws the same ones in every session."""
-    if not any(operator(node).startswith(_RANDOM) for node in _nodes(network)):
-        return network.model
-    copy = find_network(Model.load(network.model))
-    for place, node in enumerate(_nodes(copy)):
-        if operator(node).startswith(_RANDOM) and attribute(node, "seed") is None:
-            if node.op_type != "Dropout":
-                node.attribute.append(helper.make_attribute("seed", float(place + 1)))
-            elif len(node.input) > 2:  # without `training_mode` it does nothing, and older opsets take no seed
-                node.attribute.append(helper.make_attribute("seed", place + 1))
-    return copy.model
-
-
-def _nodes(network: Network) -> list[NodeProto]:
-    functions = network.model.proto.functions
-    return [node for _, node in network.scope.walk()] + [node for function in functions for node in function.node]
 
 
 def _nudged(trial: int, renumbering: Renumbering | None, layer: Layer) -> Array:

@@ -126,6 +126,11 @@ class Task(ABC):
         return 0
 
 
+def is_numeric(output: object) -> bool:
+    """Whether an output is a tensor of numbers, and no text, sequence or map."""
+    return isinstance(output, np.ndarray) and output.dtype.kind in "fiub"
+
+
 def named_outputs(model: Model, batch: Batch, outputs: list[Array]) -> Outputs:
     """Pick the numeric tensors from all that a run gave."""
     names = [declared.name for declared in model.proto.graph.output]
@@ -133,11 +138,7 @@ def named_outputs(model: Model, batch: Batch, outputs: list[Array]) -> Outputs:
         raise InputError(
             f"The model has {len(names)} outputs, the reference {len(outputs)}. Give the model's original."
         )
-    numeric = {
-        name: batch.rows(output)
-        for name, output in zip(names, outputs, strict=True)
-        if isinstance(output, np.ndarray) and output.dtype.kind in "fiub"
-    }
+    numeric = {name: batch.rows(output) for name, output in zip(names, outputs, strict=True) if is_numeric(output)}
     if not numeric:
         raise InputError("The model has no numeric tensor among its outputs. Export it with its scores as an output.")
     return numeric

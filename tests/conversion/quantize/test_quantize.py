@@ -31,6 +31,24 @@ def test_huge_values_between_the_layers_do_not_ruin_the_model(attention):
     assert error(run(result.model, x[80:]), run(model, x[80:])) < 0.05
 
 
+@pytest.mark.parametrize(("activations", "count"), [("layer-inputs", 2), ("none", 0)])
+def test_the_user_chooses_the_activations(activations, count):
+    result = quantize(regressor([0], [1]), Graph().floats(64, 32, fan_in=2), activations=activations)
+    assert sum(node.op_type == "QuantizeLinear" for node in result.model.proto.graph.node) == count
+
+
+def test_a_choice_of_activations_that_ruins_the_model_is_refused():
+    x = np.random.default_rng(0).normal(size=(80, 6, 16)).astype(np.float32)
+    with pytest.raises(InputError, match=r"does not survive.*Leave out --activations all"):
+        quantize(with_a_huge_channel(attention=False), x, activations="all")
+
+
+@pytest.mark.parametrize("options", [{"activations": "some"}, {"activations": "all", "block": 32}])
+def test_a_choice_of_activations_that_cannot_be_followed_is_an_error(options):
+    with pytest.raises(InputError, match="--activations"):
+        quantize(float_cnn(), pictures(), **options)
+
+
 def test_a_cnn_stays_in_integers_throughout():
     result = quantize(float_cnn(), pictures(64))
     measured = -20 * np.log10(error(run(result.model, pictures(64)), run(float_cnn(), pictures(64))))
