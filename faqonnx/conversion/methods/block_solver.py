@@ -21,6 +21,7 @@ from faqonnx.graph.weights.blocks import Blocks
 _SWEEPS = 3
 _LEAST_GAIN, _MOST_GAIN = 0.75, 1.65  # of a block's scale
 _SHIFTS = (0, 1, -1, 2, -2, 3, -3, 0)  # of a block's zero point
+_SWEEP_OFFSET = 0.38
 _LEAST_SCALE = 1e-12
 _ROWS = 384  # in one job
 
@@ -39,7 +40,7 @@ class Freedom:
             return np.ones(TRIALS, np.float32), np.zeros(TRIALS, np.float32)
         signs, shifts = (1, -1)[: 1 + self.signs], _SHIFTS[: 8 // (1 + self.signs) if self.zero_points else 1]
         count = TRIALS // len(signs) // len(shifts) - 1
-        places = (np.arange(count) + (0.5 + 0.38 * sweep) % 1) / count
+        places = (np.arange(count) + (0.5 + _SWEEP_OFFSET * sweep) % 1) / count
         sizes = np.r_[
             1, _LEAST_GAIN * (_MOST_GAIN / _LEAST_GAIN) ** places
         ]  # 1 keeps a block that meets no fault exact

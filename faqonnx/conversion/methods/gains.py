@@ -18,6 +18,8 @@ _STEPS = np.array([1, 1.15, 1.3, 1.5, 1.75, 2.1], np.float32)  # from the gain t
 _COARSE_BITS = 4  # so few codes call for smaller steps
 _WEIGHTS_TRIED = 1 << 16  # in one layer, over all steps
 _FEWEST_TRIED = 6  # filters
+_RESPONSE_RANGE = 0.7, 1.4
+_COARSE_POWER = 0.3
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class GainSearch:
         if self.noise:  # the solver's loss leaves it out
             return self.quick()
         solver, gains = self.solver, self._for_plain_rounding(_LARGE_WEIGHTS)
-        steps = _STEPS if solver.cells.format.bits > _COARSE_BITS else _STEPS**0.3
+        steps = _STEPS if solver.cells.format.bits > _COARSE_BITS else _STEPS**_COARSE_POWER
         by_group = np.arange(len(gains)).reshape(len(solver.hessian.units), -1)
         count = max(
             _WEIGHTS_TRIED // (len(steps) * len(by_group) * solver.targets.shape[1]), -(-_FEWEST_TRIED // len(by_group))
@@ -58,7 +60,9 @@ class GainSearch:
 
     def keeping_responses(self, codes: Array, gains: Array) -> Array:
         """Correct the gains, so that each filter responds as strongly as before. That stands in for a bias's refit."""
-        return np.asarray(np.maximum(gains / self.solver.responses(codes, gains).clip(0.7, 1.4), self.smallest_gains))
+        return np.asarray(
+            np.maximum(gains / self.solver.responses(codes, gains).clip(*_RESPONSE_RANGE), self.smallest_gains)
+        )
 
     def _for_plain_rounding(self, emphasis: float) -> Array:
         """A filter's large weights meet large inputs just when it responds, so with an `emphasis` they count for more."""

@@ -1,23 +1,24 @@
 """H, the second moments of a layer's input: as a few factors where little is known of it, or else as full matrices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg.lapack import spotrf, spotri, strtri
 
 from faqonnx.base.weight import Array
 
-_SAFETIES = np.geomspace(1e-6, 1, 7)
-_SMALL_BLOCK = 32
+_JITTERS = np.geomspace(1e-6, 1, 7)  # added to a diagonal, where rounding has left a matrix not quite positive definite
+_SMALL_BLOCK = 32  # inputs; there may be thousands of such blocks, which numpy inverts in one call
 
 
 @dataclass(frozen=True)
 class FactoredHessian:
-    """H = I (x) kernel + factors @ factors.T for each group of filters, on errors that are measured in `units`."""
+    """H = I (x) kernel + sign * factors @ factors.T for each group of filters, on errors that are measured in `units`."""
 
     units: Array  # [groups, 1, inputs]
     kernel: Array  # [taps, taps]
     factors: Array  # [groups, inputs, rank]
+    sign: int = 1  # -1 in an inverse
 
     @property
     def rank(self) -> int:
@@ -31,36 +32,23 @@ class FactoredHessian:
 
     def times(self, rows: Array, groups: slice = slice(None)) -> Array:
         """Multiply rows [groups, filters, inputs] by H."""
-        return np.asarray(_on_taps(rows, self.kernel) + rows @ self.factors[groups] @ self.factors[groups].mT)
+        kernel, factors = self.kernel, self.factors[groups]
+        result = rows * kernel[0, 0] if len(kernel) == 1 else rows.reshape(-1, len(kernel)) @ kernel
+        result = result.reshape(rows.shape)
+        result += (rows @ factors * self.sign) @ factors.mT
+        return np.asarray(result)
 
-    def inverse(self, penalty: float) -> "FactoredInverse":
-        """Of H + penalty, by Woodbury's identity."""
+    def inverse(self, penalty: float) -> "FactoredHessian":
+        """Return the inverse of H + penalty, by Woodbury's identity."""
         on_taps = np.linalg.inv(self.kernel + penalty * np.eye(len(self.kernel))).astype(np.float32)
-        groups, _, rank = self.factors.shape
-        pulled = (
-            (on_taps @ self.factors.reshape(groups, -1, len(on_taps), rank)).reshape(self.factors.shape)
-            if rank
-            else self.factors
-        )
-        core = (self.factors.swapaxes(1, 2) @ pulled).astype(np.float64)
-        core += (
-            np.eye(rank) * (1 + 1e-6 * np.trace(core, axis1=1, axis2=2) / max(rank, 1))[:, None, None]
-        )  # against rounding
-        return FactoredInverse(penalty, on_taps, pulled @ inverse_root(core))
-
-
-@dataclass(frozen=True)
-class FactoredInverse:
-    """(H + penalty)^-1 = I (x) kernel - factors @ factors.T"""
-
-    penalty: float
-    kernel: Array
-    factors: Array
-
-    def times(self, rows: Array, groups: slice = slice(None)) -> Array:
-        result, factors = _on_taps(rows, self.kernel), self.factors[groups]
-        result -= rows @ factors @ factors.swapaxes(1, 2)
-        return result
+        groups, inputs, rank = self.factors.shape
+        pulled = on_taps @ self.factors.reshape(groups, inputs // len(on_taps), len(on_taps), rank)
+        pulled = pulled.reshape(self.factors.shape)
+        core = (self.factors.mT @ pulled).astype(np.float64)
+        core += np.eye(rank) * (1 + _JITTERS[0] * np.trace(core, axis1=1, axis2=2) / max(rank, 1))[:, None, None]
+        lower = np.linalg.cholesky(core).astype(np.float32)
+        root = strtri(lower[0], lower=1)[0][None] if groups == 1 and rank > 64 else np.linalg.inv(lower)
+        return FactoredHessian(self.units, on_taps, pulled @ root.mT, sign=-1)
 
 
 @dataclass(frozen=True)
@@ -84,10 +72,6 @@ class TapModes:
         if taps == 1:
             return parts[:, 0]
         return (parts.swapaxes(0, 1).reshape(taps, -1).T @ self.patterns.T).reshape(groups, filters, -1)
-
-    def times(self, rows: Array, blocks: Array) -> Array:
-        """Multiply rows [groups, filters, inputs] by the matrix that has these blocks for the modes."""
-        return self.join(self.split(rows) @ blocks)
 
 
 WHOLE = TapModes(np.ones((1, 1), np.float32))
@@ -118,61 +102,30 @@ class DenseHessian:
         return DenseHessian(self.units, self.times(identity)[None])
 
     def times(self, rows: Array, groups: slice = slice(None)) -> Array:
-        return self.modes.times(rows, self.blocks[groups])
+        """Multiply rows [groups, filters, inputs] by H."""
+        return self.modes.join(self.modes.split(rows) @ self.blocks[groups])
 
-    def inverse(self, penalty: float) -> "DenseInverse":
-        if self.rank <= _SMALL_BLOCK:  # there may be thousands, which numpy takes in one call
-            shifted = self.blocks + np.eye(self.rank) * (penalty + _SAFETIES[0])
-            return DenseInverse(penalty, np.linalg.inv(shifted).astype(np.float32), self.modes)
+    def inverse(self, penalty: float) -> "DenseHessian":
+        """Return the inverse of H + penalty."""
+        if self.rank <= _SMALL_BLOCK:
+            shifted = self.blocks + np.eye(self.rank) * (penalty + _JITTERS[0])
+            return replace(self, blocks=np.linalg.inv(shifted).astype(np.float32))
         inverses = np.empty_like(self.blocks)
         for block in np.ndindex(self.blocks.shape[:2]):
             lower, _ = spotri(lower_root(self.blocks[block], penalty), lower=1, overwrite_c=1)
             np.fill_diagonal(np.add(lower, lower.T, out=inverses[block]), lower.diagonal())
-        return DenseInverse(penalty, inverses, self.modes)
-
-
-@dataclass(frozen=True)
-class DenseInverse:
-    """(H + penalty)^-1"""
-
-    penalty: float
-    blocks: Array
-    modes: TapModes
-
-    def times(self, rows: Array, groups: slice = slice(None)) -> Array:
-        return self.modes.times(rows, self.blocks[groups])
-
-    @property
-    def own_variance(self) -> float:
-        """About how much of a typical input the others cannot stand in for. An error in its weight costs that much."""
-        return max(1 / float(self.blocks.diagonal(0, 2, 3).mean()) - self.penalty, self.penalty / 8)
+        return replace(self, blocks=inverses)
 
 
 Hessian = FactoredHessian | DenseHessian
-Inverse = FactoredInverse | DenseInverse
 
 
 def lower_root(matrix: Array, extra: float = 0) -> Array:
-    """Return the lower triangular L with L L' = matrix + extra * I, in float32.
-
-    The matrices here have a diagonal of about 1 and are positive definite, but for rounding. That takes a little more.
-    """
-    for safety in _SAFETIES * np.trace(matrix) / len(matrix) ** 0.5:
+    """Return the lower triangular L with L L' = matrix + extra * I, in float32, under the least jitter that works."""
+    for jitter in _JITTERS * np.trace(matrix) / len(matrix) ** 0.5:
         shifted = matrix.astype(np.float32).T
-        shifted[np.diag_indices(len(matrix))] += extra + safety
+        shifted[np.diag_indices(len(matrix))] += extra + jitter
         root, failed = spotrf(shifted, lower=1, overwrite_a=1)
         if not failed:
             return np.asarray(root)
     raise AssertionError("the second moments of a layer's input are not positive definite")
-
-
-def inverse_root(matrices: Array) -> Array:
-    """R with R R' the inverse of each positive definite matrix."""
-    lower = np.linalg.cholesky(matrices).astype(np.float32)
-    large = len(lower) == 1 and lower.shape[1] > 64
-    return np.asarray(strtri(lower[0], lower=1)[0][None] if large else np.linalg.inv(lower)).swapaxes(1, 2)
-
-
-def _on_taps(rows: Array, matrix: Array) -> Array:
-    result = rows * matrix[0, 0] if len(matrix) == 1 else rows.reshape(-1, len(matrix)) @ matrix
-    return np.asarray(result).reshape(rows.shape)

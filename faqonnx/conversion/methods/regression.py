@@ -12,15 +12,28 @@ from faqonnx.conversion.methods.solver import Solver
 from faqonnx.conversion.statistics.covariance import Covariance, Positions
 from faqonnx.conversion.statistics.moments import typical_power
 
-# The solver's penalties, as multiples of an input's own variance. Where the doubt is large, H is so even that one will do.
-_PENALTIES, _ONE_PENALTY, _LARGE_DOUBT = np.repeat(np.geomspace(0.7, 16, 4), 2), np.full(6, 2.5), 0.1
+# The solver's penalties, as multiples of an input's own variance. Under much damping, H is so even that one will do.
+_PENALTIES, _ONE_PENALTY, _LARGE_DAMPING = np.repeat(np.geomspace(0.7, 16, 4), 2), np.full(6, 2.5), 0.1
+_LEAST_DAMPING = 0.01
+_DAMPING_FOR_FEW_ROWS = 0.25
+_DAMPING_FOR_FEW_SAMPLES = 0.06
+_DAMPING_ALONG_TAPS = 0.8
+_REPAIR_DAMPING = 6
+_FACTORED_REPAIR_DAMPING = 4
+_TOKEN_LEAST_DAMPING = 0.1
+_TOKEN_DAMPING_FOR_FEW_ROWS = 0.5
+_TOKEN_DAMPING_IF_MADE_UP = 0.3
+_TOKEN_REPAIR_DAMPING = 1
+_TOKEN_REPAIR_DAMPING_IF_MADE_UP = 1
+_TOKEN_PENALTIES = np.repeat([0.5, 2.0], 3)
+_POWER_SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True)
 class Regression:
     """The real weights that would repair a layer's output, and how much it costs to stray from them.
 
-    The fewer the samples, the more the fit is drawn to the original weights. That pull is its `doubt`.
+    The fewer the samples, the more the fit is drawn to the original weights. That pull is its `damping`.
     """
 
     targets: Array  # [filters, inputs]
@@ -45,15 +58,22 @@ class Regression:
         squares /= units
         squares /= units.mT
         # The positions of one sample are much alike, so a channel may be rare in all of the samples.
-        doubt = 0.01 + 0.25 * width / sums.rows + 0.06 * channels / samples
+        damping = (
+            _LEAST_DAMPING + _DAMPING_FOR_FEW_ROWS * width / sums.rows + _DAMPING_FOR_FEW_SAMPLES * channels / samples
+        )
         # The pull keeps the correlation between taps.
         on_taps = np.einsum("gmcscu->gmcsu", squares.reshape(groups, -1, channels, within, channels, within))
-        on_taps += doubt * (0.8 * on_taps.mean((0, 2), keepdims=True) + 0.2 * np.eye(within, dtype=np.float32))
+        on_taps += damping * (
+            _DAMPING_ALONG_TAPS * on_taps.mean((0, 2), keepdims=True)
+            + (1 - _DAMPING_ALONG_TAPS) * np.eye(within, dtype=np.float32)
+        )
         hessian = DenseHessian(sizes.repeat(taps, -1), squares, modes)
-        inverse = hessian.inverse(6 * doubt)  # a repair overfits sooner than a rounding does
+        extra = _REPAIR_DAMPING * damping
+        inverse = hessian.inverse(extra)  # a repair overfits sooner than a rounding does
         repair = modes.join(gradient / units @ inverse.blocks) / hessian.units
         mean_output = (filters * mean_input).sum(-1) + mean_shortfall
-        penalties = inverse.own_variance * (_ONE_PENALTY if doubt > _LARGE_DOUBT else _PENALTIES)
+        own_variance = max(1 / float(inverse.blocks.diagonal(0, 2, 3).mean()) - extra, extra / 8)
+        penalties = own_variance * (_ONE_PENALTY if damping > _LARGE_DAMPING else _PENALTIES)
         return cls(weights + repair.reshape(weights.shape), hessian, mean_input, mean_output.ravel(), penalties)
 
     @classmethod
@@ -67,13 +87,13 @@ class Regression:
         inputs -= mean_input
         units = _units(np.square(inputs).mean(1, keepdims=True), mean_input)
         inputs /= units * np.float32(np.sqrt(rows))
-        doubt = 0.25 * width / rows
-        hessian = FactoredHessian(units, np.full((1, 1), doubt, np.float32), inputs.mT)
+        damping = _DAMPING_FOR_FEW_ROWS * width / rows
+        hessian = FactoredHessian(units, np.full((1, 1), damping, np.float32), inputs.mT)
         gradient = (shortfall - mean_shortfall).mT @ inputs / np.float32(np.sqrt(rows))
-        repair = hessian.inverse(4 * doubt).times(gradient) / units
+        repair = hessian.inverse(_FACTORED_REPAIR_DAMPING * damping).times(gradient) / units
         mean_output = (filters * mean_input).sum(-1) + mean_shortfall[:, 0]
         return cls(
-            weights + repair.reshape(weights.shape), hessian, mean_input, mean_output.ravel(), doubt * _ONE_PENALTY
+            weights + repair.reshape(weights.shape), hessian, mean_input, mean_output.ravel(), damping * _ONE_PENALTY
         )
 
     @classmethod
@@ -83,19 +103,21 @@ class Regression:
         squares, gradient, mean_input = (each[0, 0] for each in moments[:3])
         units = _units(np.maximum(squares.diagonal(), 0)[None, None], mean_input)
         scarcity = len(squares) / sums.rows
-        doubt = 0.1 + 0.5 * scarcity + 0.3 * made_up
+        damping = _TOKEN_LEAST_DAMPING + _TOKEN_DAMPING_FOR_FEW_ROWS * scarcity + _TOKEN_DAMPING_IF_MADE_UP * made_up
         squares /= units[0]
         squares /= units[0].T
-        squares[np.diag_indices(len(squares))] += doubt
+        squares[np.diag_indices(len(squares))] += damping
         hessian, mean_output = DenseHessian(units, squares[None, None]), weights @ mean_input[0] + moments[3][0]
         gradient /= units[0]
-        inverse = hessian.inverse(scarcity + made_up)  # a repair overfits sooner than a rounding does
+        inverse = hessian.inverse(
+            _TOKEN_REPAIR_DAMPING * scarcity + _TOKEN_REPAIR_DAMPING_IF_MADE_UP * made_up
+        )  # a repair overfits sooner than a rounding does
 
         def repair(filters: slice) -> None:
             gradient[filters] = weights[filters] + inverse.times(gradient[None, filters])[0] / units[0]
 
         in_threads(repair, blocks(len(weights), 1, 256))
-        return cls(gradient, hessian, mean_input[None], mean_output, np.repeat([0.5, 2.0], 3))
+        return cls(gradient, hessian, mean_input[None], mean_output, _TOKEN_PENALTIES)
 
     def shifts(self, real: Array) -> Array:
         """Return what each filter's bias must gain if the layer gets these real weights."""
@@ -112,4 +134,4 @@ class Regression:
 def _units(power: Array, mean_input: Array) -> Array:
     """Each input's size, drawn to the typical one, since an input that is silent on these samples may not be on others."""
     typical = typical_power(power) + 1e-4 * power.mean() + 1e-6 * np.mean(mean_input**2) + 1e-20
-    return np.asarray(np.sqrt((power + typical) / 2), np.float32)
+    return np.asarray(np.sqrt((1 - _POWER_SHRINKAGE) * power + _POWER_SHRINKAGE * typical), np.float32)

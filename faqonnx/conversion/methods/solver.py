@@ -5,14 +5,14 @@ input, says how. The solver is ADMM: it alternates between the quadratic and the
 """
 
 from collections.abc import Callable
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 
 from faqonnx.base.threads import in_threads
 from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.protocol import Cells, Projection
-from faqonnx.conversion.methods.hessian import Hessian, Inverse
+from faqonnx.conversion.methods.hessian import Hessian
 
 _RELAXATION = 1.5  # overshooting each step halves the rounds that are needed
 # A filter matters most on inputs that look like it, and rounding tends to shrink it. So each filter's H gets this
@@ -36,9 +36,8 @@ class Solver:
         cells.require_usable()
         self.cells, self.hessian, self.targets, self._scales = cells, hessian, targets, scales
         self.zero_points = np.broadcast_to(zero_points, (len(targets), zero_points.shape[1]))
-        invert: Callable[[float], Inverse] = hessian.inverse
-        inverses = {each.penalty: each for each in in_threads(invert, np.unique(penalties).tolist())}
-        self._rounds: list[Inverse] = [inverses[penalty] for penalty in penalties.tolist()]
+        self._penalties: list[float] = penalties.tolist()
+        self._inverses = dict(in_threads(lambda each: (each, hessian.inverse(each)), set(self._penalties)))
 
     def solve(self, filters: Array | None = None, gains: Array | None = None) -> tuple[Array, Array]:
         """Return each filter's codes, and its loss, which is never above plain rounding's.
@@ -112,22 +111,19 @@ class Solver:
         if not errors.any():
             return best, least
         dual = np.zeros_like(targets)
-        for inverse, following in zip(self._rounds, [*self._rounds[1:], None], strict=True):
+        for penalty, following in pairwise([*self._penalties, None]):
             wanted = errors - dual
             wanted *= units
-            wanted = inverse.times(wanted, groups)
-            wanted -= (
-                template
-                * (np.vecdot(wanted, template) * (on_template / (on_template + 1 + inverse.penalty)))[..., None]
-            )
-            wanted *= _RELAXATION * inverse.penalty / units
+            wanted = self._inverses[penalty].times(wanted, groups)
+            wanted -= template * (np.vecdot(wanted, template) * (on_template / (on_template + 1 + penalty)))[..., None]
+            wanted *= _RELAXATION * penalty / units
             errors *= 1 - _RELAXATION
             dual += errors
             dual += wanted
             codes = round_to_cells(np.add(dual, targets, out=wanted))
             np.subtract(codes, targets, out=errors)
             dual -= errors
-            dual *= inverse.penalty / (following or inverse).penalty
+            dual *= penalty / (following or penalty)
             if following is None or targets.shape[-1] < _SHORT_FILTER:
                 loss = loss_of(errors)
                 best[loss < least] = codes[loss < least]

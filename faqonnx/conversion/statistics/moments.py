@@ -8,10 +8,12 @@ from faqonnx.base.weight import Array, Weight
 from faqonnx.conversion.methods.hessian import FactoredHessian
 
 _NEIGHBOUR_CORRELATION = 0.7  # between inputs one tap apart
-_DOUBT = 0.25  # how far each channel's measured moments are drawn to the layer's average
+_SHRINKAGE = 0.25  # how far each channel's measured moments are drawn to the layer's average
 _TRUSTED_COVARIANCE = 0.85
 _FACTORS = 48
 _DIRECTIONS = 64
+_OUTLIER_POWER = 4
+_SHARED_MEAN = 1
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Moments:
 
     @classmethod
     def measure(cls, samples: Array) -> "Moments":
-        """From inputs [samples, channels]. A channel that is silent on these may not be on others, hence the doubt."""
+        """From inputs [samples, channels]. A channel that is silent on these may not be on others, hence the shrinkage."""
         mean = samples.mean(0)
         centred = (samples - mean) / np.float32(np.sqrt(len(samples)))
         variance = np.einsum("sc,sc->c", centred, centred)
@@ -39,9 +41,9 @@ class Moments:
         if not 1e-20 < typical < 1e20:
             return cls.flat(len(mean), 1)
         vectors, values = eigen(principal_factors(centred, _FACTORS))
-        factors = vectors * np.float32(np.sqrt(values * _TRUSTED_COVARIANCE * (1 - _DOUBT)))
-        residual = (1 - _DOUBT) * variance + _DOUBT * typical - (factors**2).sum(1)
-        return cls((1 - _DOUBT) * mean + _DOUBT * mean.mean(), residual, factors)
+        factors = vectors * np.float32(np.sqrt(values * _TRUSTED_COVARIANCE * (1 - _SHRINKAGE)))
+        residual = (1 - _SHRINKAGE) * variance + _SHRINKAGE * typical - (factors**2).sum(1)
+        return cls((1 - _SHRINKAGE) * mean + _SHRINKAGE * mean.mean(), residual, factors)
 
     @property
     def variance(self) -> Array:
@@ -59,7 +61,10 @@ class Moments:
         factors = principal_factors((self.factors.reshape(*residual.shape[:2], -1) / units).swapaxes(1, 2), _FACTORS)
         # The inputs' own means are only estimates, so errors should also cancel under a mean that all channels share.
         means = (
-            np.stack([self.mean, np.full_like(self.mean, self.mean.mean())], -1).reshape(*residual.shape[:2], 2) / units
+            np.stack([self.mean, np.full_like(self.mean, _SHARED_MEAN * self.mean.mean())], -1).reshape(
+                *residual.shape[:2], 2
+            )
+            / units
         )
         # H's factors are those of the channels times the patterns on the taps. Only the strongest are kept.
         on_channels = np.concatenate(
@@ -79,7 +84,8 @@ class Moments:
 def typical_power(powers: Array) -> Array:
     """The mean over the last axis, but for the few outlier channels that would dominate it in a transformer."""
     return np.asarray(
-        np.minimum(powers, 4 * np.quantile(powers, 0.9, axis=-1, keepdims=True)).mean(-1, keepdims=True), np.float32
+        np.minimum(powers, _OUTLIER_POWER * np.quantile(powers, 0.9, axis=-1, keepdims=True)).mean(-1, keepdims=True),
+        np.float32,
     )
 
 
@@ -111,9 +117,6 @@ def principal_factors(samples: Array, count: int) -> Array:
 def eigen(factors: Array) -> tuple[Array, Array]:
     """The eigenvectors and eigenvalues of F F', for a stack of F. A direction that F lacks comes back as zeros."""
     exact = factors.astype(np.float64)
-    if factors.shape[-2] <= factors.shape[-1]:
-        values, vectors = np.linalg.eigh(exact @ exact.swapaxes(-1, -2))
-        return vectors.astype(np.float32), np.maximum(values, 0)
     values, mixes = np.linalg.eigh(exact.swapaxes(-1, -2) @ exact)
     values = np.where(values > 1e-10 * values[..., -1:], values, 0)
     return (exact @ mixes / np.sqrt(np.where(values, values, np.inf))[..., None, :]).astype(np.float32), values

@@ -1,6 +1,6 @@
 """Text that a decoder writes itself. It brings out the model's activations nearly as real text does."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -47,53 +47,42 @@ def own_text(
     def first_tokens(*shape: int) -> Array:
         return by_zipf(words, shape, random, flat=max(words // 100, 1)).astype(ids.dtype)
 
-    def pick(logits: Array) -> Array:
-        return _sampled(logits[..., :words], random)
-
-    writer = _CachedWriter(session, tokens, name)
-    if writer.works(ids, example.outputs[name]):
+    if _cache_works(session, tokens, name, ids, example.outputs[name]):
         passage = min(_PASSAGE, length, positions // 8)
-        text = writer.write(first_tokens(-(-max(positions, shape[0] * length) // passage), passage), pick).ravel()
-        parts = text[: len(text) // (shape[0] * length) * shape[0] * length].reshape(-1, *shape)
+        text = first_tokens(-(-max(positions, shape[0] * length) // passage), passage)
+        for place, logits in enumerate(_next_logits(session, tokens, name, text[:, :-1]), 1):
+            text[:, place] = _sampled(logits[..., :words], random)
+        parts = text.ravel()[: text.size // (shape[0] * length) * shape[0] * length].reshape(-1, *shape)
     else:
         parts = first_tokens(max(positions // 2 // (shape[0] * length), 1), *shape)
         for part in parts:
             for place in range(1, min(_PHRASE, length)):
                 logits = run(Batch(tokens.completed({tokens.ids: part}), None, len(part)))[name]
-                part[:, place::_PHRASE] = pick(logits[:, place - 1 : -1 : _PHRASE])
+                part[:, place::_PHRASE] = _sampled(logits[:, place - 1 : -1 : _PHRASE, :words], random)
     return [tokens.completed({tokens.ids: part}) for part in parts]
 
 
-class _CachedWriter:
-    """Runs a decoder one token at a time. Its cache outputs are taken to come in the order of its cache inputs."""
+def _next_logits(session: Session, tokens: TokenInputs, name: str, text: Array) -> Iterator[Array]:
+    """Run a decoder with its cache, and yield the logits after each token. A token is read only when its turn comes.
 
-    def __init__(self, session: Session, tokens: TokenInputs, logits: str) -> None:
-        self._session, self._tokens = session, tokens
-        self._past = [name for name, each in tokens.companions.items() if each.role == "cache"]
-        self._outputs = [logits, *(name for name in session.output_shapes if name in tokens.cache_outputs)]
+    The cache's outputs are taken to come in the order of its inputs.
+    """
+    past = [each for each, companion in tokens.companions.items() if companion.role == "cache"]
+    outputs = [name, *(each for each in session.output_shapes if each in tokens.cache_outputs)]
+    cache: dict[str, Array] = {}
+    for ids in text.T if past and len(past) == len(outputs) - 1 else ():
+        logits, *present = session.run(tokens.completed(cache | {tokens.ids: ids[:, None].copy()}), outputs)
+        cache = dict(zip(past, present, strict=True))
+        yield logits[:, -1]
 
-    def works(self, ids: Array, expected: Array) -> bool:
-        """Whether it gives the logits that the model gives for the whole text at once."""
-        if not self._past or len(self._past) != len(self._outputs) - 1 or self._tokens.batch or self._tokens.length:
-            return False
-        cache: dict[str, Array] = {}
-        with suppress(InputError, IndexError):  # the latter if an output is no cache of that shape
-            found = np.stack([self._step(ids[:, place], cache) for place in range(3)], 1).astype(np.float32)
-            return bool((found - expected[:, :3]).std() <= _CACHE_ERROR * expected[:, :3].astype(np.float32).std())
-        return False
 
-    def write(self, text: Array, pick: Callable[[Array], Array]) -> Array:
-        """Replace all but the first token of each row."""
-        cache: dict[str, Array] = {}
-        for place in range(1, text.shape[1]):
-            text[:, place] = pick(self._step(text[:, place - 1], cache))
-        return text
-
-    def _step(self, ids: Array, cache: dict[str, Array]) -> Array:
-        given = self._tokens.completed(cache | {self._tokens.ids: ids[:, None].copy()})
-        logits, *present = self._session.run(given, self._outputs)
-        cache |= zip(self._past, present, strict=True)
-        return logits[:, -1]
+def _cache_works(session: Session, tokens: TokenInputs, name: str, ids: Array, expected: Array) -> bool:
+    """Whether the decoder gives the same logits with a cache as for the whole text at once."""
+    with suppress(InputError, IndexError):  # the latter if an output is no cache of that shape
+        if not tokens.batch and not tokens.length and (found := list(_next_logits(session, tokens, name, ids[:, :3]))):
+            expected = expected[:, :3].astype(np.float32)
+            return bool((np.stack(found, 1) - expected).std() <= _CACHE_ERROR * expected.std())
+    return False
 
 
 def _sampled(logits: Array, random: np.random.Generator) -> Array:

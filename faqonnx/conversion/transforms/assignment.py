@@ -23,7 +23,7 @@ def choose_order(
 ) -> Renumbering:
     """Return the order of channels that leaves the least rounding error, weighed by `importances`.
 
-    A layer whose cells give no costs (see `Cells.why_no_costs`) moves with
+    A layer whose cells give no costs (see `Cells.no_table_reason`) moves with
     its channels, but has no say in their order.
     """
     renumbering, random = Renumbering.identity(channels), np.random.default_rng(0)
@@ -32,7 +32,7 @@ def choose_order(
         group_of[group] = place
     sites: list[list[tuple[Costs, bool]]] = [[] for _ in range(len(channels.groups) + 1)]
     for layer, own in cells.items():
-        if layer.name in importances and own.faulty and own.why_no_costs is None:
+        if layer.name in importances and own.faulty and own.no_table_reason is None:
             costs = Costs(layer=layer, cells=own, importance=importances[layer.name])
             for on_inputs, numbers in ((False, channels.filters[layer.name]), (True, channels.inputs.get(layer.name))):
                 for place in np.unique(group_of[numbers]) if numbers is not None else []:
