@@ -43,9 +43,10 @@ def compare(rows: int, slices: int) -> None:
     programming, _ = timed(lambda: placement.cells(chip).levels(closest))
 
     cells = placement.cells(chip)
+    numbers = cells.tile.expand(cells.patterns)
     # Their masks are [weights, side, slice from the most significant, row].
     low, high = (
-        np.ascontiguousarray((mask[cells.numbers()] > 0).reshape(-1, rows, 2, slices)[..., ::-1].transpose(0, 2, 3, 1))
+        np.ascontiguousarray((mask[numbers] > 0).reshape(-1, rows, 2, slices)[..., ::-1].transpose(0, 2, 3, 1))
         for mask in (cells.stuck0, cells.stuck1)
     )
     book, wanted = (

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -6,16 +5,12 @@ import click
 import faqonnx
 
 from . import options
-from .output import present, progress_bar
+from .output import call_and_present
 
 
 @click.command()
 @options.model
-@options.data("The samples to judge by")
-@options.classes
-@options.labels
-@options.task
-@options.metric
+@options.judging("The samples to judge by")
 @click.option(
     "--tail",
     type=options.FILE,
@@ -36,8 +31,6 @@ from .output import present, progress_bar
 @click.option("--batch-size", type=int, help="Samples per run, if the model leaves that open.")
 @options.reports
 @options.as_json
-def evaluate(model: Path, data: str, reports: list[Path], as_json: bool, **settings: Any) -> None:
+def evaluate(**settings: Any) -> None:
     """Measure a model's accuracy, with or without a chip's faults."""
-    with progress_bar() as progress:
-        result = faqonnx.evaluate(model, data, progress=progress, **settings)
-    present(result, as_json, reports)
+    call_and_present(faqonnx.evaluate, **settings)

@@ -9,7 +9,7 @@ from faqonnx.report.summaries import describe
 
 from . import options
 from .gate_files import add_to_step_summary, write
-from .output import EXIT_CODES, present, progress_bar, say
+from .output import EXIT_CODES, call_and_present, say
 
 
 @click.command()
@@ -21,11 +21,7 @@ from .output import EXIT_CODES, present, progress_bar, say
 @click.option("--image", type=options.FILE, help="The compiled file that ships: raw, Intel HEX, S-records or ELF.")
 @options.compiler("Compile the model again, and compare the image with that. No shell runs it.", required=False)
 @click.option("--reference", type=options.FILE, metavar="ORIGINAL", help="The model before conversion.")
-@options.data("Samples to judge by", required=False)
-@options.classes
-@options.labels
-@options.task
-@options.metric
+@options.judging(required=False)
 @options.limits
 @click.option("--junit", type=options.FILE, metavar="FILE.xml", help="Write the checks as JUnit test cases.")
 @click.option(
@@ -33,21 +29,17 @@ from .output import EXIT_CODES, present, progress_bar, say
 )
 @options.reports
 @options.as_json
-def gate(
-    model: Path, junit: Path | None, markdown: Path | None, reports: list[Path], as_json: bool, **settings: Any
-) -> int:
+def gate(junit: Path | None, markdown: Path | None, **settings: Any) -> int:
     """Check that an artifact may ship on one chip.
 
     Exit code 0 means passed, 1 failed, and 2 that the gate could not judge.
     """
     click.get_current_context().obj.require_writable()
-    with progress_bar() as progress:
-        result = faqonnx.gate(model, progress=progress, **settings)
-    present(result, as_json, reports)
+    result = call_and_present(faqonnx.gate, **settings)
     summary = ci.markdown(describe(result))
-    write(junit, ci.junit(result.checks, str(model)))
+    write(junit, ci.junit(result.checks, str(settings["model"])))
     write(markdown, summary.encode())
     add_to_step_summary(summary)
-    if result.status == "undecided" and as_json:
+    if result.status == "undecided" and settings["as_json"]:
         say(f"Could not judge: {result.problems}.", error=True)
     return EXIT_CODES[result.status]

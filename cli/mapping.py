@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -6,7 +5,7 @@ import click
 import faqonnx
 
 from . import options
-from .output import present, progress_bar
+from .output import call_and_present
 
 
 def address(text: str) -> int:
@@ -32,8 +31,6 @@ def mapping() -> None:
     "--bits", type=int, help="The width that the compiler packs weights to, if it is less than their tensors'."
 )
 @options.as_json
-def learn(model: Path, as_json: bool, **settings: Any) -> None:
+def learn(**settings: Any) -> None:
     """Learn a mapping by compiling copies of a model with other weights."""
-    with progress_bar() as progress:
-        result = faqonnx.learn_mapping(model, progress=progress, **settings)
-    present(result, as_json)
+    call_and_present(faqonnx.learn_mapping, **settings)

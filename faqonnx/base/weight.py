@@ -132,7 +132,7 @@ class Weight:
 
     name: str
     tensor: str
-    kind: Kind
+    kind: Kind | Literal["constant"]  # a constant is another stored tensor, which lies in cells as weights do
     format: NumberFormat
     filters: int
     channels: int  # that one filter reads

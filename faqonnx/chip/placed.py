@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from faqonnx.base.weight import Array, Weight
+from faqonnx.base.weight import Array, NumberFormat, Weight
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.mapping.placement import Placement
+from faqonnx.chip.mapping.tables import TablePlacement
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,15 @@ class PlacedModel:
     def of(cls, weights: Sequence[Weight], chip: Chip, unknown_rate: float = 0.0) -> "PlacedModel":
         """Lay the tensors out as the chip's mapping says."""
         return cls(chip, weights, chip.mapping.place(weights, chip.faultmap.shape, chip.protect), unknown_rate)
+
+    def with_constant(self, name: str, addresses: Array) -> "PlacedModel":
+        """Add a stored tensor that is no layer's weights, such as a bias, at these flat addresses in the fault map.
+
+        The addresses have the shape [values, bytes of a value]. So do the tensor's codes, which are its raw bytes.
+        """
+        weight = Weight(name, name, "constant", NumberFormat.full(8, False), *addresses.shape)
+        placement = TablePlacement.from_addresses(addresses[None], weight, weight.format, self.chip.faultmap.shape)
+        return replace(self, weights=[*self.weights, weight], placements=self.placements | {name: placement})
 
     def __contains__(self, name: str) -> bool:
         return name in self.placements

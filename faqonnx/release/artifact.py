@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from faqonnx.base.errors import InputError, listing
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.compiled import CompiledImage
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.network import Network
 from faqonnx.release.checks import (
@@ -14,13 +15,14 @@ from faqonnx.release.checks import (
     LayerCheck,
     check_budget,
     check_contents,
+    check_faultmap,
     check_hardware,
     check_weights,
+    undecided,
     worst_of,
 )
 from faqonnx.release.gate_settings import GateSettings
 from faqonnx.release.image_checks import check_image, check_without_image
-from faqonnx.release.map_checks import check_faultmap
 
 if TYPE_CHECKING:  # a gate without data starts faster without onnxruntime
     from faqonnx.evaluation.evaluator import Evaluator
@@ -45,20 +47,18 @@ def check_artifact(network: Network, chip: Chip, settings: GateSettings, image: 
         )
     record = Provenance.read(network.model)
     read_back, layers = check_weights(network, chip)
-    checked = {layer.name for layer in layers}
-    protected = [layer.name for layer in network.layers if layer.name not in checked]
-    checks = [read_back]
+    placed, checks = PlacedModel.of(network.weights, chip), [read_back]
     if settings.budget:
-        checks.append(check_budget(settings.budget, network, protected, record))
+        checks.append(check_budget(settings.budget, placed, record))
     if record:
-        checks += check_hardware(record, chip, protected)
+        checks += check_hardware(record, placed)
     if record and record.contents_sha256 and read_back.passed:  # otherwise it has failed already
         checks.append(check_contents(record.contents_sha256, network.model))
     if not settings.limits.requirements:  # otherwise the data decides
         checks += check_fidelity(record)
     checks += check_faultmap(chip)
     checks += check_image(image, network, chip) if image else check_without_image(network, chip)
-    return ArtifactChecks(checks, layers, protected)
+    return ArtifactChecks(checks, layers, placed.protected)
 
 
 def check_fidelity(record: Provenance | None) -> list[Check]:
@@ -69,7 +69,7 @@ def check_fidelity(record: Provenance | None) -> list[Check]:
         "its conversion found its outputs far from the original's, so it is probably of no use. Judge it with --data,"
         " --reference and a limit, or convert it again with --data or --protect"
     )
-    return [Check("recorded outputs", False, "far from the original's", "close", undecided=True, problem=problem)]
+    return [undecided("recorded outputs", "far from the original's", problem, "close")]
 
 
 def check_outputs(
@@ -79,7 +79,7 @@ def check_outputs(
     checks = worst_of([[_of_branch(check, each.branch) for check in settings.limits.check(each)] for each in draws])
     outputs = settings.limits.judged_outputs(draws[0])
     if outputs or (settings.limits.requirements and all(check.passed for check in checks)):
-        checks.append(check_coverage(evaluator, outputs, list(chip.place(network.weights))))
+        checks.append(check_coverage(evaluator, outputs, list(PlacedModel.of(network.weights, chip).placements)))
     return checks
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from faqonnx.base.errors import InputError, listing
 from faqonnx.chip.chip import Chip
-from faqonnx.chip.mapping.secded import SecdedPlacement
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.conversion.harm import Budget
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.contents import contents_digest
@@ -51,6 +51,16 @@ class LayerCheck:
     unreadable: int
 
 
+def decided(name: str, figure: str, limit: str, problem: str, value: float | None = None) -> Check:
+    """Return a check that fails if there is a problem, and passes otherwise."""
+    return Check(name, not problem, figure, limit, value, problem=problem)
+
+
+def undecided(name: str, figure: str, problem: str, limit: str = "must be shown") -> Check:
+    """Return a check that could not be carried out."""
+    return Check(name, False, figure, limit, undecided=True, problem=problem)
+
+
 def status_of(checks: Sequence[Check]) -> Status:
     """One failed check settles the verdict, whatever is left undecided."""
     found = {check.status for check in checks}
@@ -75,7 +85,7 @@ def problems_of(checks: Sequence[Check]) -> str:
 def check_weights(network: Network, chip: Chip) -> tuple[Check, list[LayerCheck]]:
     """Check from the bytes alone that each weight reads back. A code outside the hardware's range does not."""
     network.require_weights()
-    placed, layers = chip.place(network.weights), []
+    placed, layers = PlacedModel.of(network.weights, chip).placements, []
     for layer in network.layers:
         if placement := placed.get(layer.name):
             codes, format = layer.codes(), placement.format
@@ -90,59 +100,45 @@ def check_weights(network: Network, chip: Chip) -> tuple[Check, list[LayerCheck]
     checked, changed = sum(layer.weights for layer in layers), sum(layer.unreadable for layer in layers)
     total = sum(weight.size for weight in network.weights)
     found, problem = "change", f"this chip changes {changed:,} of the {checked:,} weights that it holds"
-    if any(isinstance(placement, SecdedPlacement) for placement in placed.values()):
+    if any(placement.holds == "ECC words" for placement in placed.values()):
         found = "lie in words with two wrong bits or more"
         problem = f"{changed:,} of the {checked:,} weights that this chip holds {found}"
-    check = Check(
-        name="weights read back",
-        passed=changed == 0,
-        figure=f"{changed:,} {found} on this chip; {checked:,} of {total:,} weights checked",
-        limit="none may change",
-        value=changed,
-        problem=problem if changed else "",
-    )
-    return check, layers
+    figure = f"{changed:,} {found} on this chip; {checked:,} of {total:,} weights checked"
+    return decided("weights read back", figure, "none may change", problem if changed else "", changed), layers
 
 
-def check_budget(budget: Budget, network: Network, protected: list[str], record: Provenance | None) -> Check:
+def check_budget(budget: Budget, placed: PlacedModel, record: Provenance | None) -> Check:
     """A share is of the original's weights, which are never more than the artifact's."""
-    total = sum(weight.bytes for weight in network.weights)
+    total = sum(weight.bytes for weight in placed.weights)
     room = budget.of(min(total, record.source_bytes or total) if record else total)
-    spent = sum(weight.bytes for weight in network.weights if weight.name in protected)
-    return Check(
-        name="protected layers fit",
-        passed=spent <= room,
-        figure=f"{spent:,} bytes",
-        limit=f"at most {room:,}",
-        value=spent,
-        problem="" if spent <= room else f"its protected layers take {spent:,} bytes, and the budget is {room:,}",
-    )
+    spent = placed.protected_bytes
+    problem = "" if spent <= room else f"its protected layers take {spent:,} bytes, and the budget is {room:,}"
+    return decided("protected layers fit", f"{spent:,} bytes", f"at most {room:,}", problem, spent)
 
 
-def check_hardware(record: Provenance, chip: Chip, protected: list[str]) -> list[Check]:
+def check_hardware(record: Provenance, placed: PlacedModel) -> list[Check]:
     """Check that the artifact was made for the gate's hardware. A map is known by its content, not by its file's name."""
-    faultmap, mapping = chip.faultmap, chip.mapping
+    faultmap, mapping = placed.chip.faultmap, placed.chip.mapping
+    same_chip = record.is_for(faultmap.digest) and faultmap.chip_id in (None, record.chip)
+    same_mapping = mapping.is_recorded_as(record.mapping_sha256, record.mapping_keys)
     return [
-        _same(
+        decided(
             "recorded chip",
-            record.is_for(faultmap.digest) and faultmap.chip_id in (None, record.chip),
-            recorded=f"{record.chip} ({record.faultmap_sha256[:8]})",
-            found=f"{faultmap.name} ({faultmap.digest[:8]})",
-            problem="it was converted for another fault map",
+            f"{record.chip} ({record.faultmap_sha256[:8]})",
+            f"{faultmap.name} ({faultmap.digest[:8]})",
+            "" if same_chip else "it was converted for another fault map",
         ),
-        _same(
+        decided(
             "recorded mapping",
-            mapping.is_recorded_as(record.mapping_sha256, record.mapping_keys),
-            recorded=f"{record.mapping} ({record.mapping_sha256[:8]})",
-            found=f"{mapping.name} ({mapping.digest[:8]})",
-            problem="it was converted with another mapping",
+            f"{record.mapping} ({record.mapping_sha256[:8]})",
+            f"{mapping.name} ({mapping.digest[:8]})",
+            "" if same_mapping else "it was converted with another mapping",
         ),
-        _same(
+        decided(
             "recorded protection",
-            record.protected == protected,
-            recorded=listing(record.protected) or "none",
-            found=listing(protected) or "none",
-            problem="it was converted with other layers protected",
+            listing(record.protected) or "none",
+            listing(placed.protected) or "none",
+            "" if record.protected == placed.protected else "it was converted with other layers protected",
         ),
     ]
 
@@ -150,14 +146,20 @@ def check_hardware(record: Provenance, chip: Chip, protected: list[str]) -> list
 def check_contents(recorded_sha256: str, model: Model) -> Check:
     """Check that nothing was changed after conversion. Reading weights back cannot show that for a bias or a scale."""
     digest = contents_digest(model)
-    return _same(
-        "recorded contents",
-        digest == recorded_sha256,
-        recorded=f"as converted ({recorded_sha256[:8]})",
-        found=f"as it is ({digest[:8]})",
-        problem="its biases, scales, weights or nodes were changed after conversion",
-    )
+    problem = "" if digest == recorded_sha256 else "its biases, scales, weights or nodes were changed after conversion"
+    return decided("recorded contents", f"as converted ({recorded_sha256[:8]})", f"as it is ({digest[:8]})", problem)
 
 
-def _same(name: str, same: bool, *, recorded: str, found: str, problem: str) -> Check:
-    return Check(name=name, passed=same, figure=recorded, limit=found, problem="" if same else problem)
+def check_faultmap(chip: Chip) -> list[Check]:
+    """Return an undecided check for each thing that is not known of the chip."""
+    faultmap, checks = chip.faultmap, []
+    if faultmap.imported and chip.mapping.assumed:
+        problem = (
+            f"{faultmap.name} is a map of real hardware, and no mapping says where the weights lie in it. Give --mapping,"
+            f" even if it is {chip.mapping.name}; `faqonnx mapping learn` finds a compiler's"
+        )
+        checks.append(undecided("mapping stated", f"{chip.mapping.name} is assumed", problem, "stated for a real chip"))
+    if problem := faultmap.untested_problem:
+        figure = f"{' and '.join(faultmap.untested)} not shown"
+        checks.append(undecided("values tested", figure, problem, "zeros and ones in every bit"))
+    return checks

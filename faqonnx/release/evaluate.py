@@ -12,6 +12,7 @@ from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
@@ -40,9 +41,7 @@ class Evaluation(Result):
     protected: list[str]
     float_layers: list[str]
     notes: list[str]
-    draws: list[dict[str, float]] = field(
-        default_factory=list
-    )  # the figures of each draw of unknown faults, worst first
+    draws: list[dict[str, float]] = field(default_factory=list)  # each draw of unknown faults, the worst first
     model_name: str = field(default="", repr=False)
     reference_name: str = field(default="", repr=False)
     data_name: str = field(default="", repr=False)
@@ -131,8 +130,7 @@ def evaluate(
         chip, notes = recorded_chip(network.model, faultmap, mapping, protect)
         chip.require_only_weights("`evaluate`")
         notes += chip.notes(network.weights)
-        placed = chip.place(network.weights) if network.layers else {}
-        protected = [layer.name for layer in network.layers if layer.name not in placed]
+        protected = PlacedModel.of(network.weights, chip).protected if network.layers else []
     elif mapping is not None or protect or unknown.count:
         raise InputError(
             "--mapping, --protect and --unknown-rate describe a faulty chip, but none is given. Add --faultmap."

@@ -21,13 +21,7 @@ from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.network import Network, find_network
 from faqonnx.release.artifact import check_artifact, check_outputs
-from faqonnx.release.checks import (
-    Check,
-    LayerCheck,
-    Status,
-    problems_of,
-    status_of,
-)
+from faqonnx.release.checks import Check, LayerCheck, Status, problems_of, status_of
 from faqonnx.release.gate_settings import GateSettings
 from faqonnx.release.image_checks import image_notes, load_image
 from faqonnx.release.limits import Limits

@@ -9,15 +9,15 @@ from faqonnx.base.files import PathLike
 from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.compiled import CompiledImage, Region
-from faqonnx.chip.mapping.image import BufferImage
 from faqonnx.chip.mapping.image_keys import ImageKeys
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement, take_turns
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.compiler.command import DEFAULT_TIMEOUT, Compiler
 from faqonnx.graph.model import Model
 from faqonnx.graph.weights.network import Network
-from faqonnx.release.checks import Check
-from faqonnx.release.image_contents import check_address, check_learned, check_unlearned, undecided
+from faqonnx.release.checks import Check, decided, undecided
+from faqonnx.release.image_contents import check_address, check_learned, check_unlearned
 
 
 def load_image(
@@ -44,14 +44,13 @@ def check_image(image: CompiledImage, network: Network, chip: Chip) -> list[Chec
 
     The image's first byte lies at the mapping's `base`. The first check is whether it holds the weights.
     """
-    mapping, placed = chip.mapping, chip.place(network.weights)
+    mapping, placed = chip.mapping, PlacedModel.of(network.weights, chip).placements
     _require_image_layout(mapping, placed)
     keys, base = mapping.image or ImageKeys(), mapping.image_base
     main = keys.main_region(image)
     aligned = keys.align(image) if keys.length else main
     in_image, origin = (mapping.place_in_image(network.weights), 0) if mapping.is_learned else (placed, base)
-    holds, layer_bits = _check_weights(aligned, network, in_image, origin, placed)
-    weight_bits, unprotected_bits = layer_bits
+    holds, (weight_bits, unprotected_bits) = _check_weights(aligned, network, in_image, origin, placed)
     checks = [holds, *check_address(image, main, mapping)]
     if keys.length:
         checks += check_learned(image, keys, network, weight_bits)
@@ -92,7 +91,7 @@ def image_notes(mapping: Mapping, option: str, *, checked: bool) -> list[str]:
 
 
 def _require_image_layout(mapping: Mapping, placed: dict[str, Placement]) -> None:
-    if not all(placement.holds_bytes for placement in placed.values()):
+    if any(placement.holds != "bytes" for placement in placed.values()):
         raise InputError(
             f"The memory of the mapping {mapping.name} holds levels or check bits, which no compiled image has. Compare a dump"
             " of it with `faqonnx inspect --dump`."
@@ -122,7 +121,7 @@ def _check_weights(
         if placement := in_image.get(layer.name):
             codes = layer.codes()
             for filters in blocks(*codes.shape):
-                expected = BufferImage.of(placement, codes, filters)
+                expected = placement.stored_bytes(codes, None, filters)
                 wanted = expected.addresses - origin
                 places = wanted.clip(0, size - 1)
                 present = (places == wanted) & image.present[places]
@@ -133,13 +132,9 @@ def _check_weights(
                 if wrong.any() and not first:
                     first = f"the first in layer {layer.name}, at its byte {wanted.flat[wrong.argmax()]:,}"
     problem = f"{different:,} of the model's weights are not in the image where the mapping puts them, {first}"
-    return Check(
-        name="image holds the weights",
-        passed=not different,
-        figure=f"{different:,} differ",
-        limit="none may differ",
-        value=different,
-        problem=problem if different else "",
+    figure = f"{different:,} differ"
+    return decided(
+        "image holds the weights", figure, "none may differ", problem if different else "", different
     ), layer_bits
 
 
@@ -202,11 +197,5 @@ def _check_read_back(image: CompiledImage, main: Region, network: Network, chip:
             f"this chip changes {changed:,} bytes of the image outside the weights, the first being byte {places[0]:,}"
             f" (row {row}, column {column})"
         )
-    return Check(
-        name="weights' bytes read back" if mapping.weights_only else "rest of the image reads back",
-        passed=not changed,
-        figure=f"{changed:,} of {count:,} bytes change on this chip",
-        limit="none may change",
-        value=changed,
-        problem=problem,
-    )
+    name = "weights' bytes read back" if mapping.weights_only else "rest of the image reads back"
+    return decided(name, f"{changed:,} of {count:,} bytes change on this chip", "none may change", problem, changed)

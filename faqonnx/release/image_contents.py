@@ -12,16 +12,12 @@ from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement
 from faqonnx.compiler.values import ModelValues, unvaried_digest
 from faqonnx.graph.weights.network import Network
-from faqonnx.release.checks import Check
+from faqonnx.release.checks import Check, decided, undecided
 
 _REST = "rest of the image is the model's"
 _COMPILE = "add --compile, to compare the image with a new one"
 _SHIFTS = range(-128, 129)  # by which alignment may move what lies beside the metadata
 _ROOM_FOR_ENTRY = 128  # the bytes that a file format may spend on an entry of metadata, besides its text
-
-
-def undecided(name: str, figure: str, problem: str) -> Check:
-    return Check(name=name, passed=False, undecided=True, figure=figure, limit="must be shown", problem=problem)
 
 
 _IRREPRODUCIBLE = undecided(
@@ -30,10 +26,6 @@ _IRREPRODUCIBLE = undecided(
     "the compiler makes another image of the same file each time, so this one cannot be compared. Make its builds"
     " reproducible and learn the mapping again, or use `faqonnx fleet --compile`, which judges the image that it makes",
 )
-
-
-def _compared(name: str, figure: str, limit: str, problem: str) -> Check:
-    return Check(name=name, passed=not problem, figure=figure, limit=limit, problem=problem)
 
 
 def check_address(image: CompiledImage, main: Region, mapping: Mapping) -> list[Check]:
@@ -50,7 +42,7 @@ def check_address(image: CompiledImage, main: Region, mapping: Mapping) -> list[
         return [undecided(name, f"{found:#x}", problem)]
     wanted = found if wanted is None else wanted
     problem = f"the image loads at {found:#x}, but the mapping is for one that loads at {wanted:#x}"
-    return [_compared(name, f"{found:#x}", f"{wanted:#x}", "" if found == wanted else problem)]
+    return [decided(name, f"{found:#x}", f"{wanted:#x}", "" if found == wanted else problem)]
 
 
 def check_learned(image: CompiledImage, keys: ImageKeys, network: Network, weight_bits: Array) -> list[Check]:
@@ -107,7 +99,7 @@ def check_unlearned(image: CompiledImage, mapping: Mapping, placed: dict[str, Pl
             f" Use `faqonnx mapping learn`, or {_COMPILE}"
         )
     else:
-        return _compared(_REST, "it has only weights", "none may differ", "")
+        return decided(_REST, "it has only weights", "none may differ", "")
     return undecided(_REST, f"{count:,} bytes unknown", problem)
 
 
@@ -122,7 +114,7 @@ def _check_length(image: CompiledImage, keys: ImageKeys, network: Network) -> Ch
         longest += sum(2 * len(text) + _ROOM_FOR_ENTRY for text in texts)
     figure, limit = f"{len(content):,} bytes", f"{shortest:,}" + f" to {longest:,}" * (longest > shortest)
     problem = "" if shortest <= len(content) <= longest else f"the image has {figure}, but the compiler's has {limit}"
-    return _compared(name, figure, limit, problem)
+    return decided(name, figure, limit, problem)
 
 
 def _check_values(image: Region, keys: ImageKeys, network: Network) -> tuple[Check, Array]:
@@ -149,7 +141,7 @@ def _check_values(image: Region, keys: ImageKeys, network: Network) -> tuple[Che
         wrong += [] if checksum.holds(image.content) else ["checksum"]
     problem = f"the image lacks this model's {listing(wrong)} where the compiler puts them" if wrong else ""
     figure = f"{len(wrong):,} of {len(keys.values) + len(keys.checksums):,} differ"
-    return _compared("image holds the scales and biases", figure, "none may differ", problem), value_bytes
+    return decided("image holds the scales and biases", figure, "none may differ", problem), value_bytes
 
 
 def _check_fixed(
@@ -180,7 +172,7 @@ def _check_fixed(
                 f"the image{where} {'differs in' if is_whole else 'lacks'} bytes that never varied in learning, such as"
                 " headers and code. If the compiler or the firmware has changed, learn the mapping again"
             )
-            return _compared(_REST, "fixed bytes differ", "none may differ", problem)
+            return decided(_REST, "fixed bytes differ", "none may differ", problem)
         compared += int(np.count_nonzero(fixed_bits[part]))
     if count := int(derived.sum()) + added:
         problem = (
@@ -189,20 +181,20 @@ def _check_fixed(
         return undecided(_REST, f"{count:,} derived bytes unknown", problem)
     free = int(np.count_nonzero(incidental & image.present))
     figure = f"{compared:,} fixed bytes are equal" + f"; {free:,} vary with the build" * (free > 0)
-    return _compared(_REST, figure, "none may differ", "")
+    return decided(_REST, figure, "none may differ", "")
 
 
 def _check_rebuilt(image: Region, rebuilt: Region, rest_bits: Array) -> Check:
     if len(image.content) != len(rebuilt.content):
         problem = f"the image has {len(image.content):,} bytes, but the compiler's has {len(rebuilt.content):,}"
-        return _compared(_REST, "lengths differ", "none may differ", problem)
+        return decided(_REST, "lengths differ", "none may differ", problem)
     differing = np.flatnonzero(
         np.where(image.present, image.content ^ rebuilt.content, 255) * rebuilt.present & rest_bits
     )
     problem = ""
     if len(differing):
         problem = f"the image differs from a new one of this model, first in its byte {differing[0]:,}"
-    return _compared(_REST, f"{len(differing):,} bytes differ from a new image", "none may differ", problem)
+    return decided(_REST, f"{len(differing):,} bytes differ from a new image", "none may differ", problem)
 
 
 def _all_regions(image: CompiledImage) -> Region:

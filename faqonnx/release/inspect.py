@@ -14,7 +14,6 @@ from faqonnx.base.selection import select_layers
 from faqonnx.base.text import split_list
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap, check_buffer
-from faqonnx.chip.mapping.image import Comparison
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement
 from faqonnx.conversion.harm import measure_harm
@@ -30,7 +29,7 @@ from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network, find_network
 from faqonnx.graph.weights.storage import CODE_FORMATS
-from faqonnx.release.dumps import compare_dump, export_buffers
+from faqonnx.release.dumps import Comparison, compare_dump, export_buffers
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def inspect(
     chosen = [layer for layer in network.layers if not names or layer.name in names]
     in_buffer = {layer: placed[layer.name] for layer in chosen if layer.name in placed}
     record = Provenance.read(network.model)
-    depends_on_chip = (export or dump) and not all(placement.holds_bytes for placement in in_buffer.values())
+    depends_on_chip = (export or dump) and any(placement.holds != "bytes" for placement in in_buffer.values())
     if depends_on_chip and record and record.faultmap_sha256 != (chip and chip.digest):
         raise InputError(
             f"What this memory must hold depends on its faults, so give the very map that {network.model.name} was made for as"

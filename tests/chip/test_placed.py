@@ -26,3 +26,13 @@ def test_the_noise_of_the_cells_is_the_error_that_unknown_faults_cause():
     noise = PlacedModel.of(WEIGHTS, chip, unknown_rate=0.05).cells["a"].noise_variance
     assert noise == pytest.approx(np.square(errors).mean(), rel=0.1)
     assert PlacedModel.of(WEIGHTS, chip).cells["a"].noise_variance == 0
+
+
+def test_a_constant_meets_the_stuck_bits_at_its_addresses():
+    chip, scales = generate_faultmap(0.1, 0), np.linspace(0.1, 1, 50, dtype="<f4").view(np.uint8).reshape(-1, 4)
+    addresses = 1000 + 16 * np.arange(50)[:, None] + np.arange(4)
+    placed = PlacedModel.of(WEIGHTS, Chip.load(chip)).with_constant("a.scale", addresses)
+    expected = scales & ~chip.stuck0.take(addresses) | chip.stuck1.take(addresses)
+    assert np.array_equal(placed.read_back("a.scale", scales), expected)
+    held = placed.cells["a.scale"].nearest(scales)
+    assert np.array_equal(placed.read_back("a.scale", held), held) and not placed.protected

@@ -11,15 +11,7 @@ import numpy as np
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array, blocks
-from faqonnx.chip.cells.protocol import (
-    Cells,
-    FaultPatterns,
-    Projection,
-    RoundingCosts,
-    RoundingTable,
-    count_weights,
-    refuse_cells,
-)
+from faqonnx.chip.cells.protocol import Cells, RoundingCosts, RoundingTable
 
 _NO_VALUE = 1 << 14  # farther from any sum than every other sum
 
@@ -57,7 +49,7 @@ class Crossbar:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CrossbarCells(Cells):
-    """The cells that one layer meets. Weight k of filter n meets the pattern `numbers[filter_index[n], input_index[k]]`.
+    """The cells that one layer meets. `patterns` has the number of the fault pattern at each place of the tile.
 
     A pattern is the stuck bits of all of a weight's cells, and pattern 0 is healthy. A weight's value is its code less the
     format's middle.
@@ -66,11 +58,11 @@ class CrossbarCells(Cells):
     crossbar: Crossbar
     stuck0: Array  # [patterns, cells]
     stuck1: Array
-    patterns: FaultPatterns
+    patterns: Array
 
     @property
     def faulty(self) -> int:
-        return count_weights(self.patterns.numbers > 0, self.patterns.filter_index, self.patterns.input_index)
+        return self.tile.count(self.patterns > 0)
 
     def levels(self, codes: Array, numbers: Array | None = None) -> Array:
         """Return the levels [..., cells] to program, for a layer's codes or for any codes in cells of these patterns.
@@ -78,13 +70,11 @@ class CrossbarCells(Cells):
         Each cell gets the lowest level that leaves the sum within reach, from the most significant down. A code that its
         cells cannot hold is programmed as on a healthy chip.
         """
-        numbers = self.numbers() if numbers is None else numbers
+        numbers = self.tile.expand(self.patterns) if numbers is None else numbers
         reach, places = self._sums[-1], codes.astype(np.int32) - self.format.middle - self.crossbar.values.start
         cases = numbers * reach.shape[1] + places
         cases = np.where(reach.take(cases), cases, places)
-        occurs = np.zeros(
-            reach.size, bool
-        )  # many weights share a pattern and a value, and each such case is solved once
+        occurs = np.zeros(reach.size, bool)  # many weights share a case, and each case is solved once
         occurs[cases] = True
         solved = self._solve(*np.divmod(np.flatnonzero(occurs), reach.shape[1]))
         return np.asarray(solved.take((occurs.cumsum(dtype=np.int32) - 1).take(cases), 0))
@@ -101,20 +91,13 @@ class CrossbarCells(Cells):
             rest -= worth * levels[..., cell].astype(np.int32)
         return levels
 
-    def numbers(self, filters: slice | Array = slice(None), inputs: slice | Array = slice(None)) -> Array:
-        """Return the number of each of these weights' pattern."""
-        patterns = self.patterns
-        return patterns.numbers.take(patterns.filter_index[filters], 0).take(patterns.input_index[inputs], 1)
-
     def read_back(self, codes: Array) -> Array:
         """The result may lie outside the format's range."""
         values, read = self.crossbar.values, codes.astype(np.int32)
         healthy = self.levels(np.array(values) + self.format.middle, np.zeros(len(values), int))
         for rows in blocks(len(codes), codes.shape[1], 1 << 18):
-            numbers, places = (
-                self.numbers(rows),
-                (read[rows] - self.format.middle - values.start).clip(0, len(values) - 1),
-            )
+            numbers = self.tile.expand(self.patterns, rows)
+            places = (read[rows] - self.format.middle - values.start).clip(0, len(values) - 1)
             lost = ~self._sums[-1][numbers, places]
             masks = self.stuck0[numbers[lost]], self.stuck1[numbers[lost]]
             read[rows][lost] = self.crossbar.read(healthy[places[lost]], *masks) + self.format.middle
@@ -133,12 +116,9 @@ class CrossbarCells(Cells):
 
     def require_usable(self) -> None:
         format = self.format.fallback or self.format
-        refuse_cells(
-            self.layer,
-            (self._nearest_codes[:, 0] > format.high)[self.patterns.numbers],
-            self.patterns.filter_index,
-            self.patterns.input_index,
-            f"can hold no value from {format.low} to {format.high}, and only weights behind a DequantizeLinear"
+        self._refuse(
+            (self._nearest_codes[:, 0] > format.high)[self.patterns],
+            f"no value from {format.low} to {format.high}, and only weights behind a DequantizeLinear"
             " can be made wider. Export it as QDQ, or keep it in fault-free memory (--protect).",
         )
 
@@ -149,23 +129,16 @@ class CrossbarCells(Cells):
             result[rows] = self.projection(rows)(codes[rows] - np.float32(0.25))  # so that a tie goes down
         return result
 
-    def projection(self, filters: slice | Array) -> Projection:
-        return self.rounding_table(filters, slice(None)).project
-
     def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
-        starts = self.numbers(filters, inputs) * np.int32(self._nearest_codes.shape[1])
+        starts = self.tile.expand(self.patterns, filters, inputs) * np.int32(self._nearest_codes.shape[1])
         return RoundingTable(self._entries, starts, self.format)
-
-    @property
-    def no_table_reason(self) -> str | None:
-        return None
 
     def rounding_costs(self) -> RoundingCosts:
         self.require_usable()
         codes = np.arange(self.format.low, self.format.high + 1)
         errors = np.zeros((len(self.stuck0), 1 << (len(codes) - 1).bit_length()), np.float32)
         errors[:, codes % errors.shape[1]] = np.square(self._nearest_codes[:, ::2] - codes, dtype=np.float32)
-        return RoundingCosts(patterns=self.patterns, squared_errors=errors)
+        return RoundingCosts(self.tile, self.patterns, errors)
 
     @cached_property
     def _order(self) -> Array:

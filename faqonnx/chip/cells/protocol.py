@@ -14,19 +14,37 @@ import numpy as np
 from faqonnx.base.errors import UnusableCellError
 from faqonnx.base.weight import Array, NumberFormat
 
+ALL = slice(None)
 Projection = Callable[[Array], Array]  # takes real targets [filters, inputs], and returns codes that read back
 
 
 @dataclass(frozen=True, eq=False)
-class FaultPatterns:
-    """Which of a layer's cells round alike. Weight k of filter n meets `numbers[filter_index[n], input_index[k]]`.
+class Tile:
+    """A layer that is larger than the buffer meets the same cells again and again, so they are kept as a small matrix.
 
-    A large layer meets the same cells many times, so `numbers` is often much smaller than the layer.
+    Weight k of filter n meets the cells at `[filter_index[n], input_index[k]]` of that matrix.
     """
 
-    numbers: Array
     filter_index: Array
     input_index: Array
+
+    @classmethod
+    def whole(cls, filters: int, inputs: int) -> "Tile":
+        """Return the tile in which each weight has cells of its own. That is right for any layer."""
+        return cls(np.arange(filters), np.arange(inputs))
+
+    def members(self) -> list[Array]:
+        """Return one filter for each row of the tile, and one input for each column."""
+        return [np.unique(index, return_index=True)[1] for index in (self.filter_index, self.input_index)]
+
+    def expand(self, values: Array, filters: slice | Array = ALL, inputs: slice | Array = ALL) -> Array:
+        """Expand an array of the tile's shape to one entry for each of these weights."""
+        return values.take(self.filter_index[filters], 0).take(self.input_index[inputs], 1)
+
+    def count(self, mask: Array) -> int:
+        """Return the number of the layer's weights that lie where the mask is true."""
+        per_row = np.einsum("nk,k->n", mask, np.bincount(self.input_index, None, mask.shape[1]))
+        return int(per_row @ np.bincount(self.filter_index, None, len(mask)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +55,16 @@ class RoundingCosts:
     the squared distance from that code to the nearest one that the pattern can hold.
     """
 
-    patterns: FaultPatterns
+    tile: Tile
+    numbers: Array  # of the fault pattern at each place of the tile
     squared_errors: Array
+
+    patterns = property(lambda self: self)
+    filter_index = property(lambda self: self.tile.filter_index)
+    input_index = property(lambda self: self.tile.input_index)
+
+
+FaultPatterns = RoundingCosts
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +99,7 @@ class Cells(ABC):
 
     layer: str
     format: NumberFormat  # the codes that the hardware can store, and the bits that stand for them
+    tile: Tile
     unknown_rate: float = 0.0  # the chance that a cell is stuck although the fault map does not say so
 
     @property
@@ -133,36 +160,32 @@ class Cells(ABC):
     def nearest(self, codes: Array) -> Array:
         """Move each code to the nearest one that reads back unchanged, and to the lower one on a tie."""
 
-    @abstractmethod
     def projection(self, filters: slice | Array) -> Projection:
         """Return a function that does what `nearest` does, for real targets of these filters.
 
         The solver calls the function many times, so any preparation belongs here. Call `require_usable` first.
         """
+        return self.rounding_table(filters, ALL).project
 
     @abstractmethod
     def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
         """Return the table for these weights. Check `no_table_reason` and call `require_usable` first."""
 
     @property
-    @abstractmethod
     def no_table_reason(self) -> str | None:
-        """The reason why `rounding_costs` and `rounding_table` are not available, as a clause about the layer, or None if it is."""
+        """If `rounding_costs` and `rounding_table` are not available, a clause about the layer that says why."""
+        return None
 
     @abstractmethod
     def rounding_costs(self) -> RoundingCosts:
         """Return the error that `nearest` would leave, for every code in every cell. Check `no_table_reason` first."""
 
-
-def refuse_cells(layer: str, useless: Array, filter_index: Array, input_index: Array, reason: str) -> None:
-    """Raise UnusableCellError for the first weight that lies in one of a tile's `useless` cells."""
-    if useless.any():
-        row, column = np.argwhere(useless)[0]
-        filter, input = np.argmax(filter_index == row), np.argmax(input_index == column)
-        raise UnusableCellError(f"Layer {layer}: the memory of weight {input} of filter {filter} {reason}")
-
-
-def count_weights(tile: Array, filter_index: Array, input_index: Array) -> int:
-    """Return the number of a layer's weights that lie where the tile is true."""
-    per_row = np.einsum("nk,k->n", tile, np.bincount(input_index, None, tile.shape[1]))
-    return int(per_row @ np.bincount(filter_index, None, len(tile)))
+    def _refuse(self, useless: Array, reason: str) -> None:
+        """Raise UnusableCellError for the first weight that lies where the tile's cells are `useless`."""
+        if useless.any():
+            filter, input = (
+                members[at] for members, at in zip(self.tile.members(), np.argwhere(useless)[0], strict=True)
+            )
+            raise UnusableCellError(
+                f"Layer {self.layer}: the memory of weight {input} of filter {filter} can hold {reason}"
+            )

@@ -11,9 +11,9 @@ from itertools import combinations
 import numpy as np
 
 from faqonnx.base.errors import InputError, UnusableCellError
-from faqonnx.base.weight import Array, NumberFormat
+from faqonnx.base.weight import Array
 from faqonnx.chip.cells.nearest import nearest
-from faqonnx.chip.cells.protocol import Cells, Projection, RoundingCosts, RoundingTable
+from faqonnx.chip.cells.protocol import Tile
 from faqonnx.chip.cells.stuck_bits import StuckBits
 
 _MOST_FLIPS = 64  # low bits of a word that are considered for making its check bits agree
@@ -109,12 +109,11 @@ class Padding:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SecdedCells(Cells):
-    """`data` has the stuck bits that the weights meet, and `rounded_by` those of them that are not forgiven."""
+class SecdedCells(StuckBits):
+    """`data` has all the stuck bits that the weights meet. The inherited masks lack those that the ECC will correct."""
 
     words: Words
     data: StuckBits
-    rounded_by: StuckBits
     check0: Array  # each word's check bits that are stuck at 0
     check1: Array
     padding: Padding
@@ -123,7 +122,7 @@ class SecdedCells(Cells):
     def faulty(self) -> int:
         """A weight counts if it meets a stuck bit, or shares its word with stuck check bits or padding."""
         in_word = ((self.check0 | self.check1) > 0) | (self.padding.errors > 0)
-        return int(np.count_nonzero(in_word[self.words.word] | (self._stuck(self.data) > 0)))
+        return int(np.count_nonzero(in_word[self.words.word] | (self._stuck() > 0)))
 
     def check_bits(self, codes: Array) -> Array:
         """Return what the encoder writes for each word."""
@@ -150,7 +149,7 @@ class SecdedCells(Cells):
     def for_rounding(self, codes: Array) -> "SecdedCells":
         """Forgive the stuck bit of each word that would cost these codes the most."""
         words, flat = self.words, codes.ravel()
-        masks = [self.data.per_weight(mask).ravel() for mask in (self.data.stuck0, self.data.stuck1)]
+        masks = [self.data.tile.expand(mask).ravel() for mask in (self.data.stuck0, self.data.stuck1)]
         stored, stuck = self.format.encode(flat), masks[0] | masks[1]
         hurt = np.flatnonzero((stored & masks[0] | ~stored & masks[1] > 0) & (self.padding.errors == 0)[words.word])
         gains, bits = np.zeros(len(flat), np.float32), np.zeros_like(stuck)
@@ -171,12 +170,7 @@ class SecdedCells(Cells):
         for mask in masks:
             mask[best] &= ~bits[best]
         stuck0, stuck1 = (mask.reshape(codes.shape) for mask in masks)
-        indices = {"filter_index": np.arange(len(codes)), "input_index": np.arange(codes.shape[1])}
-        return replace(self, rounded_by=replace(self.data, stuck0=stuck0, stuck1=stuck1, **indices))  # type: ignore[arg-type]
-
-    def with_format(self, format: NumberFormat) -> "SecdedCells":
-        data, rounded_by = self.data.with_format(format), self.rounded_by.with_format(format)
-        return replace(self, format=format, data=data, rounded_by=rounded_by)
+        return replace(self, tile=Tile.whole(*codes.shape), stuck0=stuck0, stuck1=stuck1)
 
     def match_check_bits(self, codes: Array) -> Array:
         """Flip low bits of the weights until no word has two wrong bits."""
@@ -201,7 +195,7 @@ class SecdedCells(Cells):
 
     def nearest(self, codes: Array) -> Array:
         self.require_usable()
-        return self.match_check_bits(self.for_rounding(codes).rounded_by.nearest(codes))
+        return self.match_check_bits(StuckBits.nearest(self.for_rounding(codes), codes))
 
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:
         raise InputError(
@@ -209,7 +203,7 @@ class SecdedCells(Cells):
         )
 
     def require_usable(self) -> None:
-        self.rounded_by.require_usable()
+        super().require_usable()
         if (self.padding.errors > 1).any():
             raise UnusableCellError(
                 f"Layer {self.layer}: a word that it does not fill has two bits stuck at 1 in the padding, which is"
@@ -217,22 +211,8 @@ class SecdedCells(Cells):
                 " `inspect --export` gives, or keep this layer in fault-free memory (--protect)."
             )
 
-    def projection(self, filters: slice | Array) -> Projection:
-        return self.rounded_by.projection(filters)
-
-    def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
-        return self.rounded_by.rounding_table(filters, inputs)
-
-    @property
-    def no_table_reason(self) -> str | None:
-        return self.data.no_table_reason
-
-    def rounding_costs(self) -> RoundingCosts:
-        """They take no account of the forgiven bits, which are chosen afterwards."""
-        return self.data.rounding_costs()
-
-    def _stuck(self, cells: StuckBits) -> Array:
-        return cells.per_weight(cells.stuck0 | cells.stuck1).ravel()
+    def _stuck(self) -> Array:
+        return self.data.tile.expand(self.data.stuck0 | self.data.stuck1).ravel()
 
     def _errors(self, codes: Array) -> tuple[Array, Array]:
         """Return the bits of each weight, and the check bits of each word, that differ from what was written."""
@@ -245,7 +225,7 @@ class SecdedCells(Cells):
 
         This is Gaussian elimination, for all words at once. The candidates are bit 0 of each weight, then bit 1, and so on.
         """
-        layout, stuck, format = self.words, self._stuck(self.data), self.format
+        layout, stuck, format = self.words, self._stuck(), self.format
         sizes, columns = np.diff(layout.firsts, append=len(layout.order)), np.array(layout.code.columns, np.uint16)
         candidates = [(bit, slot) for bit in range(format.bits) for slot in range(sizes.max())][:_MOST_FLIPS]
         basis = np.zeros((layout.code.check_bits, len(words)), np.uint16)  # row r has r as its highest bit

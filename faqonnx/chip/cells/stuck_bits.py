@@ -3,74 +3,30 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.nearest import NO_CODE, TABLE_BITS, lookup_table, nearest
-from faqonnx.chip.cells.protocol import (
-    Cells,
-    FaultPatterns,
-    Projection,
-    RoundingCosts,
-    RoundingTable,
-    count_weights,
-    refuse_cells,
-)
-from faqonnx.chip.faultmap import FaultMap
-
-if TYPE_CHECKING:
-    from faqonnx.chip.mapping.placement import Placement
+from faqonnx.chip.cells.protocol import Cells, Projection, RoundingCosts, RoundingTable
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StuckBits(Cells):
     """The stuck bits that one layer's weights meet. `Cells` in protocol.py describes the public members.
 
-    A large layer meets the same cells again and again, so the masks are kept as a small tile: weight k of filter n
-    meets `stuck0[filter_index[n], input_index[k]]`. Bit b of a mask stands for bit b of the stored weight.
+    The masks have the shape of the tile. Bit b of a mask stands for bit b of the stored weight.
     """
 
     stuck0: Array
     stuck1: Array
-    filter_index: Array
-    input_index: Array
-
-    @classmethod
-    def gather(cls, placement: "Placement", faultmap: FaultMap) -> "StuckBits":
-        """Collect the stuck bits that each weight meets, in all of its copies."""
-        tile, format = placement.tile(), placement.format
-        stuck0, stuck1 = np.zeros((2, len(tile.filters), len(tile.inputs)), f"u{format.dtype.itemsize}")
-        for block in blocks(len(tile.filters), len(tile.inputs)):
-            for fragment in placement.fragments(tile.filters[block], tile.inputs):
-                for found, bits in zip((stuck0, stuck1), fragment.stuck_bits(faultmap), strict=True):
-                    found[block] |= bits.astype(found.dtype)
-        return cls(
-            layer=placement.weight.name,
-            format=format,
-            stuck0=stuck0,
-            stuck1=stuck1,
-            filter_index=tile.filter_index,
-            input_index=tile.input_index,
-        )
-
-    @property
-    def faulty(self) -> int:
-        return self._faulty
 
     @cached_property
-    def _faulty(self) -> int:
-        """The number of weights that meet a stuck bit."""
-        return count_weights((self.stuck0 | self.stuck1) > 0, self.filter_index, self.input_index)
+    def faulty(self) -> int:
+        return self.tile.count((self.stuck0 | self.stuck1) > 0)
 
-    def select(self, filters: slice | Array) -> "StuckBits":
-        """Return the cells of these filters alone."""
-        return replace(self, filter_index=self.filter_index[filters])
-
-    def per_weight(self, tile: Array) -> Array:
-        """Expand an array of the tile's shape to one entry for each weight."""
-        return tile.take(self.filter_index, 0).take(self.input_index, 1)
+    def select(self, filters: Array) -> "StuckBits":
+        return replace(self, tile=replace(self.tile, filter_index=self.tile.filter_index[filters]))
 
     def read_back(self, codes: Array) -> Array:
         """Store the codes as bits, force the stuck ones, and decode the result."""
@@ -82,7 +38,7 @@ class StuckBits(Cells):
         return self._each_block(read, codes, self.stuck0, self.stuck1)
 
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:
-        cell = self.filter_index[filters], self.input_index[inputs]
+        cell = self.tile.filter_index[filters], self.tile.input_index[inputs]
         return np.asarray(self.stuck0[cell] | self.stuck1[cell], np.int64)
 
     def nearest(self, codes: Array) -> Array:
@@ -98,15 +54,14 @@ class StuckBits(Cells):
         )
 
     def projection(self, filters: slice | Array) -> Projection:
-        """Find these filters' rows of the lookup table once, so that each call is a single lookup."""
-        format, cells = self.format, self.select(filters)
-        if format.bits > TABLE_BITS:
-            stuck0, stuck1 = cells.per_weight(self.stuck0), cells.per_weight(self.stuck1)
-            return lambda targets: nearest(targets, stuck0, stuck1, format).astype(format.dtype)
-        return self.rounding_table(filters, slice(None)).project
+        """Weights that are too wide for the lookup table are rounded by the rule on bits."""
+        if self.format.bits <= TABLE_BITS:
+            return super().projection(filters)
+        stuck0, stuck1 = (self.tile.expand(mask, filters) for mask in (self.stuck0, self.stuck1))
+        return lambda targets: nearest(targets, stuck0, stuck1, self.format).astype(self.format.dtype)
 
     def rounding_table(self, filters: slice | Array, inputs: slice | Array) -> RoundingTable:
-        starts = self._half_step_rows.take(self.filter_index[filters], 0).take(self.input_index[inputs], 1)
+        starts = self.tile.expand(self._half_step_rows, filters, inputs)
         return RoundingTable(lookup_table(self.format, 2).entries, starts, self.format)
 
     @property
@@ -122,11 +77,7 @@ class StuckBits(Cells):
         starts, patterns = np.unique(lookup.row_starts(self.stuck0, self.stuck1), return_inverse=True)
         byte = np.arange(1 << TABLE_BITS)
         errors = lookup.entries[starts[:, None] + byte].astype(np.float32) - byte.astype(self.format.dtype)
-        numbers = patterns.astype(np.uint16)
-        return RoundingCosts(
-            patterns=FaultPatterns(numbers=numbers, filter_index=self.filter_index, input_index=self.input_index),
-            squared_errors=errors**2,
-        )
+        return RoundingCosts(self.tile, patterns.astype(np.uint16), errors**2)
 
     def require_usable(self) -> None:
         """Refuse a weight whose copies are stuck against each other, or whose stuck bits leave the allowed range."""
@@ -147,9 +98,6 @@ class StuckBits(Cells):
                 " allow the format's whole range.",
             )
 
-    def _refuse(self, useless: Array, reason: str) -> None:
-        refuse_cells(self.layer, useless, self.filter_index, self.input_index, f"can hold {reason}")
-
     @cached_property
     def _half_step_rows(self) -> Array:
         return lookup_table(self.format, 2).row_starts(self.stuck0, self.stuck1)
@@ -157,7 +105,7 @@ class StuckBits(Cells):
     def _each_block(self, function: Callable[..., Array], codes: Array, *tiles: Array) -> Array:
         """Apply `function(codes, *tiles)` a block at a time, in the order in which the codes lie in memory."""
         result = np.empty_like(codes, np.promote_types(codes.dtype, self.format.dtype))
-        source, target, rows, columns = codes, result, self.filter_index, self.input_index
+        source, target, rows, columns = codes, result, self.tile.filter_index, self.tile.input_index
         if not result.flags.c_contiguous:
             source, target, rows, columns, tiles = codes.T, result.T, columns, rows, tuple(tile.T for tile in tiles)
         # Widening a tile is the slow gather: do it once, for a strip that stays small.

@@ -8,26 +8,22 @@ import numpy as np
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array, NumberFormat
 from faqonnx.chip.cells.crossbar import Crossbar, CrossbarCells
-from faqonnx.chip.cells.protocol import FaultPatterns
+from faqonnx.chip.cells.protocol import ALL
 from faqonnx.chip.faultmap import FaultMap
-from faqonnx.chip.mapping.loops import LoopPlacement, distinct
-from faqonnx.chip.mapping.placement import ALL, StoredBytes
+from faqonnx.chip.mapping.loops import LoopPlacement, number_rows
+from faqonnx.chip.mapping.placement import StoredBytes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CrossbarPlacement(LoopPlacement):
     """The loops run through a buffer in which the rows of one weight count as one."""
 
-    holds_bytes = False
+    holds = "levels"
 
     @cached_property
     def crossbar(self) -> Crossbar:
         assert self.layout.crossbar
         return self.layout.crossbar
-
-    @property
-    def memory(self) -> tuple[int, int]:
-        return self.buffer[0] * self.crossbar.rows, self.buffer[1]
 
     @property
     def own_bytes(self) -> int:
@@ -39,21 +35,21 @@ class CrossbarPlacement(LoopPlacement):
                 f"The cells of {faultmap.name} have {faultmap.cell_bits} bits, but the mapping's have"
                 f" {self.crossbar.cell_bits}. Mend `cell_bits` in the mapping."
             )
-        tile = self.tile()
-        masks = self._masks(faultmap, self._addresses(tile.filters, tile.inputs))
-        states = np.concatenate(
-            [np.zeros((1, masks[0].shape[-1]), np.uint8), (masks[0] << 4 | masks[1]).reshape(-1, masks[0].shape[-1])]
-        )
-        firsts, numbers = distinct(np.pad(states, [(0, 0), (0, -states.shape[1] % 4)]).view(np.uint32))
+        tile, cell_mask = self.tile(), (1 << self.crossbar.cell_bits) - 1
+        addresses = self._addresses(*tile.members())
+        states = (faultmap.stuck0.take(addresses) & cell_mask) << 4 | faultmap.stuck1.take(addresses) & cell_mask
+        states = np.pad(states.reshape(-1, addresses.shape[-1]), [(1, 0), (0, 0)])  # so that pattern 0 is healthy
+        numbers = number_rows(np.pad(states, [(0, 0), (0, -states.shape[1] % 4)]).view(np.uint32))
+        distinct = np.empty((numbers.max() + 1, states.shape[1]), np.uint8)
+        distinct[numbers] = states
         return CrossbarCells(
             layer=self.weight.name,
             format=self.format,
+            tile=tile,
             crossbar=self.crossbar,
-            stuck0=states[firsts] >> 4,
-            stuck1=states[firsts] & 15,
-            patterns=FaultPatterns(
-                numbers[1:].reshape(masks[0].shape[:2]).astype(np.int32), tile.filter_index, tile.input_index
-            ),
+            stuck0=distinct >> 4,
+            stuck1=distinct & 15,
+            patterns=numbers[1:].reshape(addresses.shape[:2]).astype(np.int32),
         )
 
     def widened(self) -> "CrossbarPlacement | None":
@@ -67,10 +63,9 @@ class CrossbarPlacement(LoopPlacement):
         cells = self.cells(known)
         read = cells.read_back(codes)
         if actual is not known:
-            real, numbers = self.cells(actual), cells.numbers()
-            tiles = ((each.stuck0 | each.stuck1)[each.patterns.numbers] for each in (cells, real))
-            hit = np.asarray(np.not_equal(*tiles).any(-1))[cells.patterns.filter_index][:, cells.patterns.input_index]
-            levels, met = cells.levels(codes[hit], numbers[hit]), real.numbers()[hit]
+            real, expand = self.cells(actual), cells.tile.expand
+            hit = expand(np.not_equal(*((each.stuck0 | each.stuck1)[each.patterns] for each in (cells, real))).any(-1))
+            levels, met = cells.levels(codes[hit], expand(cells.patterns)[hit]), expand(real.patterns)[hit]
             read[hit] = self.crossbar.read(levels, real.stuck0[met], real.stuck1[met]) + self.format.middle
         return read
 
@@ -78,7 +73,7 @@ class CrossbarPlacement(LoopPlacement):
         """Each byte is the level of one cell."""
         self.require_fit(codes)
         cells = self.cells(faultmap or FaultMap.healthy(self.memory))
-        levels = np.moveaxis(cells.levels(codes[filters], cells.numbers(filters)), -1, 0)
+        levels = np.moveaxis(cells.levels(codes[filters], cells.tile.expand(cells.patterns, filters)), -1, 0)
         masks = np.full_like(levels, (1 << self.crossbar.cell_bits) - 1)
         return StoredBytes(np.moveaxis(self._addresses(filters, ALL), -1, 0), levels, masks)
 
@@ -95,8 +90,3 @@ class CrossbarPlacement(LoopPlacement):
         offsets = self.start + (self.bit_offsets(filters, inputs) >> 3)[..., None] + np.arange(crossbar.columns)
         row, column = np.divmod(self.layout.physical(offsets, self.buffer), columns)
         return np.concatenate([(row * crossbar.rows + below) * columns + column for below in range(crossbar.rows)], -1)
-
-    def _masks(self, faultmap: FaultMap, addresses: Array) -> list[Array]:
-        return [
-            mask.take(addresses) & (1 << self.crossbar.cell_bits) - 1 for mask in (faultmap.stuck0, faultmap.stuck1)
-        ]

@@ -8,8 +8,9 @@ import numpy as np
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array, Weight
+from faqonnx.chip.cells.protocol import ALL, Tile
 from faqonnx.chip.mapping.layout import Layout
-from faqonnx.chip.mapping.placement import ALL, Extent, Fragment, Placement, Tile
+from faqonnx.chip.mapping.placement import Extent, Fragment, Placement
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -17,11 +18,12 @@ class LoopPlacement(Placement):
     """A layer whose weights lie in the order of the layout's loops, from `start` bytes into the layout's banks."""
 
     layout: Layout
+    extent: Extent
 
     @classmethod
-    def of(cls, weight: Weight, layout: Layout, buffer: tuple[int, int], *, free_from: int) -> "LoopPlacement":
+    def of(cls, weight: Weight, layout: Layout, memory: tuple[int, int], *, free_from: int) -> "LoopPlacement":
         """Place a layer. `free_from` is the offset at which the layer before it in the same banks ended."""
-        buffer = layout.usable(buffer)
+        buffer = layout.usable(memory)
         length = -(-layout.slots(weight, buffer)[2] * layout.slot_bits(weight) // 8)
         capacity = layout.capacity(buffer)
         if layout.placement == "end":
@@ -35,8 +37,13 @@ class LoopPlacement(Placement):
                 f"The model does not fit: layer {weight.name} ends at byte {needed} of {capacity}. Check the fault"
                 " map's size, or set wrap = true in the mapping if the buffer is refilled as the model runs."
             )
-        format = layout.number_format(weight)
-        return cls(weight=weight, format=format, buffer=buffer, start=start, length=length, layout=layout)
+        format, extent = layout.number_format(weight), Extent(layout.banks, start, start + length)
+        return cls(weight=weight, format=format, memory=memory, start=start, extent=extent, layout=layout)
+
+    @property
+    def buffer(self) -> tuple[int, int]:
+        """The rows and columns that the loops run through."""
+        return self.layout.usable(self.memory)
 
     def fragments(self, filters: slice | Array = ALL, inputs: slice | Array = ALL) -> Iterator[Fragment]:
         layout, bits = self.layout, self.format.bits
@@ -57,8 +64,7 @@ class LoopPlacement(Placement):
 
     def tile(self) -> Tile:
         by_filter, by_input = self._bit_offsets
-        (filters, filter_index), (inputs, input_index) = distinct(by_filter), distinct(by_input.T)
-        return Tile(filters=filters, inputs=inputs, filter_index=filter_index, input_index=input_index)
+        return Tile(number_rows(by_filter), number_rows(by_input.T))
 
     def fills(self) -> Array:
         """The buffer is refilled at each wrap-around, and for each pass of a layer that runs in several."""
@@ -66,10 +72,6 @@ class LoopPlacement(Placement):
         offsets = self.start + by_filter @ by_input * self.layout.slot_bits(self.weight) // 8
         wraps = offsets // self.layout.capacity(self.buffer)
         return np.asarray(wraps + self.layout.lowered(self.weight).passes * (wraps.max() + 1))
-
-    @property
-    def extent(self) -> Extent:
-        return Extent(banks=self.layout.banks, start=self.start, stop=self.start + self.length)
 
     @cached_property
     def _bit_offsets(self) -> tuple[Array, Array]:
@@ -87,12 +89,10 @@ class LoopPlacement(Placement):
         )
 
 
-def distinct(rows: Array) -> tuple[Array, Array]:
-    """Return the position of one row of each distinct kind, and the number of each row's kind."""
+def number_rows(rows: Array) -> Array:
+    """Number the distinct rows from 0 up, and return each row's number."""
     index = np.zeros(len(rows), np.int64)
     for column in rows.T:
         if np.ptp(column):
             index = np.unique(index * (int(column.max()) + 1) + column, return_inverse=True)[1]
-    positions = np.empty(index.max() + 1, np.int64)
-    positions[index] = np.arange(len(rows))
-    return positions, index
+    return index

@@ -5,7 +5,7 @@ import json
 import tomllib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +23,11 @@ from faqonnx.chip.mapping.layout import Layout
 from faqonnx.chip.mapping.loops import LoopPlacement
 from faqonnx.chip.mapping.placement import Placement
 from faqonnx.chip.mapping.secded import SecdedPlacement
-from faqonnx.chip.mapping.tables import TablePlacement
+from faqonnx.chip.mapping.tables import TablePlacement, read_addresses
 
 FORMAT_VERSION = 3  # each only adds keys to the one before
-# The keys that are not a Layout's.
-_SELECTORS = {
-    "version",
-    "structure",
-    "section",
-    "tables",
-    "weights_only",
-    "derived_bytes",
-    "constants",
-    "layers",
-    "match",
-    "kind",
-}
-_BESIDE_ADDRESSES = {"addresses", "code", "bits", "symmetric", "protected"}
+_LAYOUT_KEYS = {each.name for each in fields(Layout)}
+_BESIDE_ADDRESSES = {"code", "bits", "symmetric", "protected"}  # the keys that say nothing of where a weight lies
 PRESETS = Path(__file__).with_name("presets")
 
 
@@ -73,7 +61,7 @@ class Mapping:
         mapping = cls.from_keys(path.stem, read_toml(path, "mapping", remedy), path)
         # These two are not checks of `from_keys`, since converted models may record such keys.
         tables = [{"order": Layout().order} | mapping.keys, *mapping.rules]
-        if not mapping.rules and mapping.keys.keys() <= _SELECTORS:
+        if not mapping.rules and not mapping.keys.keys() & _LAYOUT_KEYS:
             raise InputError(f"The mapping {path} is empty. Give at least its `order`, or name a preset.")
         if any(table.get("inputs") == "channels_last" for table in tables) and not any(
             "input" in table.get("order", ()) for table in tables
@@ -187,8 +175,11 @@ class Mapping:
                 placements[weight.name] = TablePlacement.from_fields(layout, tables, weight, buffer)
             elif layout.addresses:
                 _require_plain_bytes(layout, weight)
-                path, format = self._address_file(layout.addresses), layout.number_format(weight)
-                placements[weight.name] = TablePlacement.from_address_file(path, weight, format, buffer)
+                addresses, format = (
+                    read_addresses(self._address_file(layout.addresses), weight),
+                    layout.number_format(weight),
+                )
+                placements[weight.name] = TablePlacement.from_addresses(addresses, weight, format, buffer)
             elif self.is_learned:
                 raise InputError(f"The mapping {self.name} has no fields for layer {weight.name}. Learn it again.")
             else:
@@ -233,8 +224,8 @@ class Mapping:
 
     def _layout(self, rules: list[dict[str, Any]]) -> Layout:
         """Return the layout that results when these rules are applied, in order, to the file's own keys."""
-        keys = {key: value for table in [self.keys, *rules] for key, value in table.items()}
-        layout = Layout(**{key: _frozen(keys[key]) for key in keys.keys() - _SELECTORS})
+        keys = _layout_keys([self.keys, *rules])
+        layout = Layout(**keys)
         if layout.fields:
             _require_only_fields(keys)
         elif layout.addresses:
@@ -273,6 +264,11 @@ class Mapping:
         vars(self).update(state, received_files=files)
 
 
+def _layout_keys(tables: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the keys of a Layout that these tables give. A later table wins."""
+    return {key: _frozen(value) for table in tables for key, value in table.items() if key in _LAYOUT_KEYS}
+
+
 def _frozen(value: Any) -> Any:
     if isinstance(value, dict):
         return FieldKeys(**{key: _frozen(each) for key, each in value.items()})
@@ -280,23 +276,22 @@ def _frozen(value: Any) -> Any:
 
 
 def _require_only_fields(keys: dict[str, Any]) -> None:
-    if ignored := keys.keys() - _SELECTORS - {"fields", "floats", "base", "code", "bits", "symmetric", "protected"}:
+    if ignored := keys.keys() - _BESIDE_ADDRESSES - {"fields", "floats", "base"}:
         raise InputError(f"`{min(ignored)}` has no effect beside `fields`, which say where each bit lies. Remove it.")
 
 
 def _require_nothing_ignored(tables: list[dict[str, Any]]) -> None:
     """Refuse layout keys beside `addresses` or in a later rule, since the addresses would silently override them."""
     last = max(place for place, table in enumerate(tables) if "addresses" in table)
-    keys = {key: value for table in tables[last:] for key, value in table.items() if key not in _SELECTORS}
-    ignored = [key for key in keys if key not in _BESIDE_ADDRESSES and _frozen(keys[key]) != getattr(Layout, key)]
-    if ignored:
+    keys = _layout_keys(tables[last:])
+    if ignored := [
+        key for key in keys if key not in {"addresses", *_BESIDE_ADDRESSES} and keys[key] != getattr(Layout, key)
+    ]:
         raise InputError(
             f"`{ignored[0]}` has no effect beside `addresses`, which give each weight whole bytes of its own."
             " Remove it, or describe the layout by `order`."
         )
-    if next((table["protected"] for table in tables[last::-1] if "protected" in table), False) and not any(
-        "protected" in table for table in tables[last + 1 :]
-    ):
+    if _layout_keys(tables).get("protected") and "protected" not in _layout_keys(tables[last + 1 :]):
         raise InputError("`addresses` has no effect on protected layers. Remove it, or set protected = false there.")
 
 

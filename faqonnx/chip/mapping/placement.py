@@ -1,25 +1,22 @@
 """Where in the buffer the bits of one layer's weights lie.
 
 `Placement` is the interface. Its kinds are tables (`tables.py`) and loops (`loops.py`), also through a crossbar or
-through words with ECC. To add a kind, write a
-subclass in a new file of this folder, and choose it in `Mapping.place`.
+through words with ECC. To add a kind, write a subclass in a new file of this folder, and choose it in `Mapping.place`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from faqonnx.base.errors import InputError
-from faqonnx.base.weight import Array, NumberFormat, Weight
-from faqonnx.chip.cells.protocol import Cells
+from faqonnx.base.weight import Array, NumberFormat, Weight, blocks
+from faqonnx.chip.cells.protocol import ALL, Cells, Tile
 from faqonnx.chip.cells.stuck_bits import StuckBits
 from faqonnx.chip.faultmap import FaultMap
-
-ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,35 +33,19 @@ class Fragment:
 
     def stuck_bits(self, faultmap: FaultMap) -> tuple[Array, Array]:
         """Return the bits of this part of each weight that always read 0, and those that always read 1."""
-        stuck0, stuck1 = self.to_weight(faultmap.stuck0), self.to_weight(faultmap.stuck1)
+        stuck0, stuck1 = (
+            mask.take(self.address).astype("i4") << 16 >> 16 + self.shift & self.mask
+            for mask in (faultmap.stuck0, faultmap.stuck1)
+        )
         if not self.inverted:
             return stuck0, stuck1
         swapped = (stuck0 ^ stuck1) & self.inverted
         return stuck0 ^ swapped, stuck1 ^ swapped
 
-    def to_weight(self, content: Array) -> Array:
-        """Read this part of each weight from the buffer's bytes, and return it at its place within the weight."""
-        bits: Array = content.take(self.address).astype("i4") << 16 >> 16 + self.shift
-        return bits & self.mask
-
     def to_byte(self, stored: Array) -> Array:
         """Cut this part out of each weight's stored bits, and return it at its place within the byte."""
         bits: Array = (stored.astype("i8") & self.mask) << 16 + self.shift >> 16
         return bits.astype("u1")
-
-
-@dataclass(frozen=True, eq=False)
-class Tile:
-    """A few filters and inputs that between them meet all the cells that a layer meets.
-
-    A layer that is larger than the buffer meets the same cells again and again. Weight k of filter n lies in the same
-    cells as weight `inputs[input_index[k]]` of filter `filters[filter_index[n]]`.
-    """
-
-    filters: Array
-    inputs: Array
-    filter_index: Array
-    input_index: Array
 
 
 class StoredBytes(NamedTuple):
@@ -86,37 +67,48 @@ class Extent:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Placement(ABC):
-    """Where one layer's weights lie in a buffer of `buffer` = (rows, columns) bytes, and in what format."""
+    """Where one layer's weights lie in the memory, and in what format."""
 
     weight: Weight
     format: NumberFormat  # as the hardware stores the weights, which may differ from the tensor's own
-    buffer: tuple[int, int]
+    memory: tuple[int, int]  # the rows and columns of the fault map
     start: int  # the byte offset at which the layer begins, before any wrap-around
-    length: int  # the bytes that one copy takes, padding included
+    extent: Extent | None = None  # what the layer has to itself while it runs, unless its weights may be scattered
 
-    holds_bytes: ClassVar[bool] = True  # whether the memory holds just the bytes that a compiler's image has
+    # Only plain bytes are those of a compiler's image. What the other memories hold depends on their faults.
+    holds: ClassVar[Literal["bytes", "levels", "ECC words"]] = "bytes"
 
     @abstractmethod
     def fragments(self, filters: slice | Array = ALL, inputs: slice | Array = ALL) -> Iterator[Fragment]:
         """Yield the fragments that make up every copy of these weights. The first holds the first copy's bit 0."""
 
-    @abstractmethod
     def tile(self) -> Tile:
-        """Return filters and inputs that stand for all the others. A tile of the whole layer is always right."""
+        """Return which of the layer's weights lie in the same cells."""
+        return Tile.whole(self.weight.filters, self.weight.inputs)
 
-    @abstractmethod
     def fills(self) -> Array:
         """Return, as [filters, inputs], how many times the buffer has been refilled before it holds each weight."""
-
-    @property
-    @abstractmethod
-    def extent(self) -> Extent | None:
-        """The range that the layer has to itself while it runs, or None if its weights may be scattered."""
+        return np.zeros((self.weight.filters, self.weight.inputs), int)
 
     def cells(self, faultmap: FaultMap) -> Cells:
         """Return the cells that the layer meets on this chip."""
-        self.require_bits(faultmap)
-        return StuckBits.gather(self, faultmap)
+        return self._stuck_bits(faultmap)
+
+    def _stuck_bits(self, faultmap: FaultMap) -> StuckBits:
+        """Collect the stuck bits that each weight meets, in all of its copies."""
+        if faultmap.cell_bits:
+            raise InputError(
+                f"{faultmap.name} is the map of a crossbar, but the mapping puts layer {self.weight.name} into plain bits."
+                " Give --mapping crossbar, or a mapping with `cell_bits`."
+            )
+        tile = self.tile()
+        filters, inputs = tile.members()
+        stuck0, stuck1 = np.zeros((2, len(filters), len(inputs)), f"u{self.format.dtype.itemsize}")
+        for block in blocks(len(filters), len(inputs)):
+            for fragment in self.fragments(filters[block], inputs):
+                for found, bits in zip((stuck0, stuck1), fragment.stuck_bits(faultmap), strict=True):
+                    found[block] |= bits.astype(found.dtype)
+        return StuckBits(layer=self.weight.name, format=self.format, tile=tile, stuck0=stuck0, stuck1=stuck1)
 
     def widened(self) -> "Placement | None":
         """Return the same places for int16 codes, if the cells can hold more values than the weights' own format has."""
@@ -136,21 +128,9 @@ class Placement(ABC):
         )
 
     @property
-    def memory(self) -> tuple[int, int]:
-        """The shape of the fault map, which in some memories has more rows or columns than `buffer`."""
-        return self.buffer
-
-    @property
     def own_bytes(self) -> int:
         """The bytes that one copy of the weights takes, without any padding."""
         return -(-self.weight.size * self.format.bits // 8)
-
-    def require_bits(self, faultmap: FaultMap) -> None:
-        if faultmap.cell_bits:
-            raise InputError(
-                f"{faultmap.name} is the map of a crossbar, but the mapping puts layer {self.weight.name} into plain bits."
-                " Give --mapping crossbar, or a mapping with `cell_bits`."
-            )
 
     def require_fit(self, codes: Array) -> None:
         """Refuse codes that the hardware's word is too narrow for: that takes quantizing, not converting."""

@@ -1,33 +1,30 @@
 """A placement in words that each end in check bits. The loops run through the data bytes alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
+from faqonnx.chip.cells.protocol import ALL
 from faqonnx.chip.cells.secded import Padding, Secded, SecdedCells, Words
 from faqonnx.chip.cells.stuck_bits import StuckBits
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.loops import LoopPlacement
-from faqonnx.chip.mapping.placement import ALL, StoredBytes
+from faqonnx.chip.mapping.placement import StoredBytes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SecdedPlacement(LoopPlacement):
     """`buffer` is the fault map without its check bytes."""
 
-    holds_bytes = False
+    holds = "ECC words"
 
     @cached_property
     def code(self) -> Secded:
         assert self.layout.secded
         return self.layout.secded
-
-    @property
-    def memory(self) -> tuple[int, int]:
-        return self.buffer[0], self.buffer[1] // self.code.data_bytes * self.code.word_bytes
 
     def cells(self, faultmap: FaultMap) -> SecdedCells:
         return self._cells(faultmap, faultmap)
@@ -39,10 +36,7 @@ class SecdedPlacement(LoopPlacement):
         """After a weight's own bytes come all those of its word, with the padding and the check bits."""
         faultmap = faultmap or FaultMap.healthy(self.memory)
         own, (words, places), code = super().stored_bytes(codes, faultmap), self._words, self.code
-        word, byte = (
-            np.broadcast_to(words.word.reshape(codes.shape), own.addresses.shape),
-            own.addresses % code.data_bytes,
-        )
+        word, byte = np.broadcast_arrays(words.word.reshape(codes.shape), own.addresses % code.data_bytes)
         content, used = np.zeros((2, len(places), code.word_bytes), np.uint8)
         np.bitwise_or.at(content, (word, byte), own.values)
         np.bitwise_or.at(used, (word, byte), own.masks)
@@ -81,8 +75,7 @@ class SecdedPlacement(LoopPlacement):
         return Words(code, word, position, order, np.flatnonzero(is_first)), place[order[is_first]]
 
     def _cells(self, known: FaultMap, actual: FaultMap) -> SecdedCells:
-        self.require_bits(known)
-        code, (_, places) = self.code, self._words
+        code, (words, places) = self.code, self._words
         data, filled = self._data(actual)
         nothing = Padding(*np.zeros((3, len(places)), np.uint16))
         written = nothing if self.layout.padding == "zeros" else filled if actual is known else self._data(known)[1]
@@ -95,16 +88,7 @@ class SecdedPlacement(LoopPlacement):
         # The decoder undoes an inversion, so it matters only to which value meets a stuck check bit.
         offset = written.syndrome ^ np.uint16(self.layout.inverted_checks)
         padding = Padding(offset, filled.syndrome ^ written.syndrome, filled.errors - written.errors)
-        return SecdedCells(
-            layer=self.weight.name,
-            format=self.format,
-            words=self._words[0],
-            data=data,
-            rounded_by=data,
-            check0=check0,
-            check1=check1,
-            padding=padding,
-        )
+        return SecdedCells(**vars(data), data=data, words=words, check0=check0, check1=check1, padding=padding)
 
     def _data(self, faultmap: FaultMap) -> tuple[StuckBits, Padding]:
         """Return the stuck bits of the weights, and what those of the padding do if zeros are written there."""
@@ -112,10 +96,11 @@ class SecdedPlacement(LoopPlacement):
         stuck0, stuck1 = (
             mask.reshape(-1, code.word_bytes)[:, : code.data_bytes] for mask in (faultmap.stuck0, faultmap.stuck1)
         )
-        data = StuckBits.gather(self, FaultMap(stuck0.reshape(self.buffer), stuck1.reshape(self.buffer)))
-        in_words, in_weights = stuck1[places], data.per_weight(data.stuck1)
-        syndrome = np.bitwise_xor.reduce(code.of_bytes[np.arange(code.data_bytes), in_words], 1) ^ words.check_bits(
-            in_weights
+        data = self._stuck_bits(
+            replace(faultmap, stuck0=stuck0.reshape(self.buffer), stuck1=stuck1.reshape(self.buffer))
         )
+        in_words, in_weights = stuck1[places], data.tile.expand(data.stuck1)
+        syndrome = np.bitwise_xor.reduce(code.of_bytes[np.arange(code.data_bytes), in_words], 1)
+        syndrome ^= words.check_bits(in_weights)
         errors = np.bitwise_count(in_words).sum(1, dtype=np.int16) - words.count(in_weights)
         return data, Padding(np.zeros_like(syndrome), syndrome, errors)

@@ -10,9 +10,10 @@ import numpy as np
 from faqonnx.base.arrays import StoredArray, open_npz
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array, NumberFormat, Weight
+from faqonnx.chip.cells.protocol import ALL
 from faqonnx.chip.mapping.fields import FieldKeys, run_loops
 from faqonnx.chip.mapping.layout import Layout
-from faqonnx.chip.mapping.placement import ALL, Extent, Fragment, Placement, Tile
+from faqonnx.chip.mapping.placement import Fragment, Placement
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,21 +53,16 @@ class TablePlacement(Placement):
     fields: tuple[BitField, ...]
 
     @classmethod
-    def from_address_file(
-        cls, path: Path, weight: Weight, format: NumberFormat, buffer: tuple[int, int]
+    def from_addresses(
+        cls, addresses: Array, weight: Weight, format: NumberFormat, buffer: tuple[int, int]
     ) -> "TablePlacement":
-        """Read a mapping's `addresses`, which count bytes and give each weight whole bytes of its own."""
-        weight_bytes = format.dtype.itemsize
-        addresses = _read_addresses(path, weight, last=buffer[0] * buffer[1] - weight_bytes)
+        """Give each weight whole bytes of its own, from these byte addresses [copies, filters, inputs]."""
+        last = buffer[0] * buffer[1] - format.dtype.itemsize
+        if addresses.min() < 0 or addresses.max() > last:
+            raise InputError(f"Layer {weight.name} has an address outside 0 to {last}. Check the fault map's size.")
         in_bits = np.left_shift(addresses, 3, dtype=np.uint32, casting="unsafe")  # the largest buffer has 2^31 bits
-        return cls(
-            weight=weight,
-            format=format,
-            buffer=buffer,
-            start=int(addresses.min()),
-            length=weight.size * weight_bytes,
-            fields=tuple(BitField(low=0, width=format.bits, parts=(copy,)) for copy in in_bits),
-        )
+        fields = tuple(BitField(low=0, width=format.bits, parts=(copy,)) for copy in in_bits)
+        return cls(weight=weight, format=format, memory=buffer, start=int(addresses.min()), fields=fields)
 
     @classmethod
     def from_fields(
@@ -86,8 +82,7 @@ class TablePlacement(Placement):
                 f"Layer {weight.name} lies in bytes {first:,} to {last:,}, but the fault map covers only"
                 f" {buffer[0] * buffer[1]:,}. Give the map of the whole memory that the image is loaded into."
             )
-        length = -(-weight.size * format.bits // 8)
-        return cls(weight=weight, format=format, buffer=buffer, start=first, length=length, fields=tuple(fields))
+        return cls(weight=weight, format=format, memory=buffer, start=first, fields=tuple(fields))
 
     def fragments(self, filters: slice | Array = ALL, inputs: slice | Array = ALL) -> Iterator[Fragment]:
         columns = np.arange(self.weight.inputs)[inputs]
@@ -103,18 +98,6 @@ class TablePlacement(Placement):
                 step = np.minimum(byte, offset + field.width - 1 >> 3)
                 yield part(address=first + step, shift=offset - 8 * step - field.low)
 
-    def tile(self) -> Tile:
-        filters, inputs = np.arange(self.weight.filters), np.arange(self.weight.inputs)
-        return Tile(filters=filters, inputs=inputs, filter_index=filters, input_index=inputs)
-
-    def fills(self) -> Array:
-        """A table describes a single fill of the buffer."""
-        return np.zeros((self.weight.filters, self.weight.inputs), int)
-
-    @property
-    def extent(self) -> Extent | None:
-        return None
-
 
 def _parts(keys: FieldKeys, base: int, tables: dict[str, StoredArray], weight: Weight) -> tuple[Array, ...]:
     """Return arrays whose sum is the field's bit addresses. A table holds the steps from each weight to the next."""
@@ -127,8 +110,8 @@ def _parts(keys: FieldKeys, base: int, tables: dict[str, StoredArray], weight: W
     return np.full((1, 1), base + keys.start), np.cumsum(steps.read(), dtype=np.int32).reshape(steps.shape)
 
 
-def _read_addresses(path: Path, weight: Weight, *, last: int) -> Array:
-    """Return a layer's byte addresses as [copies, filters, inputs]. None of them may be above `last`."""
+def read_addresses(path: Path, weight: Weight) -> Array:
+    """Return a layer's byte addresses as [copies, filters, inputs], from the file of a mapping's `addresses`."""
     arrays = open_npz(path)
     array = arrays.get(weight.name) or arrays.get(weight.tensor)
     if array is None:
@@ -140,7 +123,4 @@ def _read_addresses(path: Path, weight: Weight, *, last: int) -> Array:
             f"{path}: the addresses of {weight.name} are {array.dtype} {list(array.shape)}. Give integers"
             f" [filters, inputs] = {list(shape)}, with up to 64 copies on an axis before those."
         )
-    addresses = array.read().reshape(-1, *shape)
-    if addresses.min() < 0 or addresses.max() > last:
-        raise InputError(f"{path}: layer {weight.name} has an address outside 0 to {last}. Check the fault map's size.")
-    return addresses
+    return array.read().reshape(-1, *shape)

@@ -6,6 +6,7 @@ import pytest
 
 from faqonnx import InputError
 from faqonnx.base.weight import NumberFormat
+from faqonnx.chip.cells.protocol import Tile
 from faqonnx.chip.cells.stuck_bits import StuckBits
 
 ENCODINGS = ["native", "twos_complement", "offset_binary", "sign_magnitude"]
@@ -34,8 +35,8 @@ def brute_force(targets, stuck0, stuck1, format):
 def cells_with(masks, format, inputs):
     """One filter for each fault pattern."""
     stuck0, stuck1 = np.array(masks, f"u{format.dtype.itemsize}").T[:, :, None]
-    indices = {"filter_index": np.arange(len(masks)), "input_index": np.zeros(inputs, int)}
-    return StuckBits(layer="layer", format=format, stuck0=stuck0, stuck1=stuck1, **indices)
+    tile = Tile(np.arange(len(masks)), np.zeros(inputs, int))
+    return StuckBits(layer="layer", format=format, stuck0=stuck0, stuck1=stuck1, tile=tile)
 
 
 def patterns(digits):

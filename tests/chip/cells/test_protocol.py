@@ -6,7 +6,7 @@ from builders import cnn, codes_of, error, pictures, run
 
 from faqonnx import Mapping, convert, gate, generate_faultmap
 from faqonnx.base.weight import NumberFormat, Weight
-from faqonnx.chip.cells.protocol import Cells, FaultPatterns, RoundingCosts, code_columns
+from faqonnx.chip.cells.protocol import Cells, RoundingCosts, Tile, code_columns
 from faqonnx.chip.mapping.placement import Placement
 
 CHIP = generate_faultmap(0.05, 0)
@@ -17,13 +17,12 @@ class CoarseCells(Cells):
     """A kind of cell that has no masks: each filter's cells hold only the multiples of that filter's step."""
 
     steps: np.ndarray
-    inputs: int
     no_table_reason: str | None = None
     fixed_bits = rounding_table = None  # only campaigns and blocks ask for these
 
     @property
     def faulty(self):
-        return int((self.steps > 1).sum()) * self.inputs
+        return self.tile.count(self.steps > 1)
 
     def read_back(self, codes):
         return (codes // self.steps * self.steps).astype(codes.dtype)
@@ -41,15 +40,15 @@ class CoarseCells(Cells):
     def rounding_costs(self):
         assert self.no_table_reason is None
         codes, filters = np.arange(256).astype(np.int8), np.arange(len(self.steps))
-        patterns = FaultPatterns(filters[:, None], filter_index=filters, input_index=np.zeros(self.inputs, int))
-        return RoundingCosts(patterns, (self.nearest(codes) - codes.astype(np.float32)) ** 2)
+        return RoundingCosts(self.tile, filters[:, None], (self.nearest(codes) - codes.astype(np.float32)) ** 2)
 
 
 @pytest.mark.parametrize("no_table_reason", [None, "its cells give no costs"])
 def test_another_kind_of_cell_needs_only_the_protocol(monkeypatch, no_table_reason):
     def cells(placement, faultmap):
         steps = np.where(np.arange(placement.weight.filters) % 3, 1, 32)[:, None]
-        return CoarseCells(steps, placement.weight.inputs, no_table_reason, layer="a", format=placement.format)
+        tile = Tile(np.arange(len(steps)), np.zeros(placement.weight.inputs, int))
+        return CoarseCells(steps, no_table_reason, layer="a", format=placement.format, tile=tile)
 
     monkeypatch.setattr(Placement, "cells", cells)
     balanced, nearest = (convert(cnn(), CHIP, method=method).model for method in ("balanced", "nearest"))
@@ -69,7 +68,7 @@ def test_the_costs_are_the_errors_that_nearest_leaves(bits):
     cells = cells_of(bits)
     codes = np.random.default_rng(0).integers(cells.format.low, cells.format.high + 1, (300, 270), np.int8)
     costs = cells.rounding_costs()
-    patterns = costs.patterns.numbers[np.ix_(costs.patterns.filter_index, costs.patterns.input_index)]
+    patterns = costs.tile.expand(costs.numbers)
     found = costs.squared_errors[patterns, code_columns(codes, costs.squared_errors.shape[1])]
     assert cells.no_table_reason is None
     assert np.array_equal(found, (cells.nearest(codes) - codes.astype(int)) ** 2)

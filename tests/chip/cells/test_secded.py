@@ -8,6 +8,7 @@ import faqonnx
 from faqonnx import InputError, Mapping, convert, evaluate, gate, generate_faultmap
 from faqonnx.base.weight import NumberFormat, Weight
 from faqonnx.chip.cells.secded import Secded
+from faqonnx.chip.cells.stuck_bits import StuckBits
 
 LINEAR = {"order": ["filter", "input"], "placement": "follow"}
 # Hamming's code for 16 bits in its systematic form, with a sixth bit that makes each column odd.
@@ -85,12 +86,12 @@ def test_the_forgiven_bit_is_the_one_that_helps_most():
     cells, _, codes, _ = layer(8, [], rate=0.04)
     values = np.arange(-128, 128)
     masks = (
-        cells.data.per_weight(mask).reshape(-1, 8, 1).astype(int) for mask in (cells.data.stuck0, cells.data.stuck1)
+        cells.data.tile.expand(mask).reshape(-1, 8, 1).astype(int) for mask in (cells.data.stuck0, cells.data.stuck1)
     )
     wrong = np.bitwise_count(values & next(masks) | ~values & next(masks))
     errors = np.square(values - codes.reshape(-1, 8, 1).astype(int))
     exact, forgiven = (np.where(wrong <= most, errors, 1 << 20).min(2) for most in (0, 1))
-    found = np.square(cells.for_rounding(codes).rounded_by.nearest(codes).astype(int) - codes).reshape(-1, 8).sum(1)
+    found = np.square(StuckBits.nearest(cells.for_rounding(codes), codes).astype(int) - codes).reshape(-1, 8).sum(1)
     assert np.array_equal(found, exact.sum(1) - (exact - forgiven).max(1))
 
 

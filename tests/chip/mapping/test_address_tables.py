@@ -5,8 +5,8 @@ import pytest
 
 from faqonnx import Mapping, generate_faultmap
 from faqonnx.base.weight import NumberFormat, Weight
-from faqonnx.chip.mapping.image import BufferImage
 from faqonnx.chip.mapping.tables import BitField, TablePlacement
+from faqonnx.release.dumps import buffer_arrays
 
 SHAPE = 3, 5
 
@@ -17,14 +17,14 @@ def layer(bits):
 
 def check_against_single_bits(placement, where):
     """`where[copy, filter, input, b]` is the bit address of a weight's bit b."""
-    chip = generate_faultmap(0.3, 0, rows=placement.buffer[0], columns=placement.buffer[1])
+    chip = generate_faultmap(0.3, 0, rows=placement.memory[0], columns=placement.memory[1])
     cells, values = placement.cells(chip), 1 << np.arange(where.shape[-1])
     for found, mask in ((cells.stuck0, chip.stuck0), (cells.stuck1, chip.stuck1)):
         assert np.array_equal(found, np.unpackbits(mask, bitorder="little")[where].any(0) @ values)
     codes = np.random.default_rng(0).integers(values.sum() + 1, size=SHAPE).astype(placement.format.dtype)
     content, used = np.zeros((2, 8 * chip.stuck0.size), np.uint8)
     content[where], used[where] = codes[..., None] & values > 0, 1
-    image = BufferImage.of(placement, codes).arrays()
+    image = buffer_arrays(placement, codes, None)
     assert np.array_equal(np.unpackbits(image["bytes"], bitorder="little"), content)
     assert np.array_equal(np.unpackbits(image["used"], bitorder="little"), used)
 
@@ -39,9 +39,7 @@ def test_a_table_holds_packed_weights_split_weights_and_bit_planes(widths):
         fields += [BitField(low=sum(widths[:number]), width=width, parts=(copy,)) for copy in addresses]
         free += 30 * width
     weight = layer(sum(widths))
-    placement = TablePlacement(
-        weight=weight, format=weight.format, buffer=(4, 16), start=0, length=64, fields=tuple(fields)
-    )
+    placement = TablePlacement(weight=weight, format=weight.format, memory=(4, 16), start=0, fields=tuple(fields))
     bits = [field.parts[0][..., None] + np.arange(field.width) for field in fields]
     where = np.stack([np.concatenate(bits[copy::2], -1) for copy in range(2)])
     check_against_single_bits(placement, where)

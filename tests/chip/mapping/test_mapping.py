@@ -81,7 +81,7 @@ def test_any_nest_of_tiles_is_the_order_of_plain_loops(seed):
     layer, chip = weight(*sizes.values()), generate_faultmap(0.3, seed, rows=13, columns=17)
     expected = expected[tuple(map(slice, sizes.values()))].reshape(layer.filters, -1)
     cells = Mapping.from_keys("test", keys).place([layer], chip.shape)["a"].cells(chip)
-    assert np.array_equal(cells.per_weight(cells.stuck1), chip.stuck1.take(expected))
+    assert np.array_equal(cells.tile.expand(cells.stuck1), chip.stuck1.take(expected))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_weights_meet_the_bits_that_they_lie_in(keys, bits, expected):
         .place([weight(1, 3, bits=bits)], mask.shape)["a"]
         .cells(FaultMap(mask * 0, mask))
     )
-    assert cells.per_weight(cells.stuck1)[0].tolist() == expected
+    assert cells.tile.expand(cells.stuck1)[0].tolist() == expected
 
 
 @pytest.mark.parametrize(
