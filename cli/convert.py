@@ -6,7 +6,7 @@ import click
 import faqonnx
 
 from . import options
-from .output import present, progress_bar
+from .output import call_and_present
 
 
 @click.command()
@@ -25,11 +25,7 @@ from .output import present, progress_bar
 )
 @options.reports
 @options.as_json
-def convert(
-    model: Path, faultmap: Path, output: Path | None, reports: list[Path], as_json: bool, **settings: Any
-) -> None:
+def convert(model: Path, faultmap: Path, output: Path | None, **settings: Any) -> None:
     """Rewrite a quantized model for one faulty chip."""
     output = output or model.parent / f"{model.stem}.{faultmap.stem}.onnx"
-    with progress_bar() as progress:
-        result = faqonnx.convert(model, faultmap, output, progress=progress, **settings)
-    present(result, as_json, reports)
+    call_and_present(faqonnx.convert, model=model, faultmap=faultmap, output=output, **settings)

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -6,7 +5,7 @@ import click
 import faqonnx
 
 from . import options
-from .output import present, progress_bar
+from .output import call_and_present
 
 
 @click.command()
@@ -32,8 +31,6 @@ from .output import present, progress_bar
 )
 @options.conversion
 @options.as_json
-def retrain(model: Path, faultmap: Path, data: str, as_json: bool, **settings: Any) -> None:
+def retrain(**settings: Any) -> None:
     """Fine-tune a quantized model for a badly damaged chip."""
-    with progress_bar() as progress:
-        result = faqonnx.retrain(model, faultmap, data, progress=progress, **settings)
-    present(result, as_json)
+    call_and_present(faqonnx.retrain, **settings)

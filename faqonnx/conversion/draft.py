@@ -3,18 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from faqonnx.base.weight import Array
 from faqonnx.chip.cells.protocol import Cells
-from faqonnx.conversion.options import Method
+from faqonnx.conversion.methods.plan import Plan
 from faqonnx.conversion.original import Original
 from faqonnx.graph.channels.renumber import pick
+from faqonnx.graph.weights.affine import Affine
 from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network
+
+if TYPE_CHECKING:
+    from faqonnx.conversion.statistics.sources import Statistics
 
 
 class Order(NamedTuple):
@@ -32,18 +36,36 @@ class Draft:
     original: Original
     network: Network  # starts as a copy of the original's
     cells: dict[str, Cells]  # of each layer that lies in the faulty memory
-    method: Method
+    plan: Plan
     addressed: set[str] = field(default_factory=set)  # the layers whose mapping gives each weight's address
 
     # Protobuf keeps every version of a tensor in memory, so each is best written just once. `change_codes` therefore
     # leaves a layer's stored codes as they are, and puts here how they are to be changed.
     pending: dict[str, Callable[[Array], Array]] = field(default_factory=dict)
     orders: dict[str, Order] = field(default_factory=dict)
-    fixed_scales: set[str] = field(default_factory=set)  # layers whose blocks must keep their scales
+    fixed_scales: set[str] = field(default_factory=set)  # layers that must keep their scales
     channels_moved: int = 0
 
     notes: list[str] = field(default_factory=list)
     layer_notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    # SHIM
+    @property
+    def method(self) -> str:
+        return self.plan.method
+
+    # END
+    @property
+    def statistics(self) -> "Statistics":
+        assert self.plan.statistics  # a plan without any runs no stage that asks
+        return self.plan.statistics
+
+    def keeps_scales(self, layer: Layer) -> bool:
+        return "scales" in self.original.options.kept or layer.name in self.fixed_scales
+
+    def affine(self, layer: Layer) -> Affine:
+        """The layer's bias and its filters' scales, as far as they may change."""
+        return Affine.of(layer, keep_bias="bias" in self.original.options.kept, keep_scales=self.keeps_scales(layer))
 
     def codes(self, layer: Layer) -> Array:
         """The layer's codes after the transforms."""

@@ -12,16 +12,15 @@ from faqonnx.base.progress import Progress, silent
 from faqonnx.base.selection import literal_pattern
 from faqonnx.base.weight import Array
 from faqonnx.chip.chip import Chip
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.conversion.draft import Draft
+from faqonnx.conversion.methods.plan import Plan
 from faqonnx.conversion.original import Original
-from faqonnx.conversion.widening import plan_widening
-from faqonnx.graph.model import Model
+from faqonnx.conversion.widening import widened_for
 from faqonnx.graph.weights.layer import Layer
-from faqonnx.graph.weights.network import find_network
 from faqonnx.graph.weights.rewrite import write_codes
 
 _BUDGET = re.compile(r"(\d+(?:\.\d+)?) *(%|b|bytes?|[kmg]i?b?)?", re.IGNORECASE)
-_HOPELESS = 1e6  # the harm of a layer that cannot be converted, where a finite number is needed
 
 
 @dataclass(frozen=True)
@@ -53,29 +52,23 @@ class Budget:
 
 
 def spend(budget: Budget | None, original: Original, chip: Chip, progress: Progress = silent) -> Chip:
-    """Return the chip with the layers protected that take away the most harm within the budget.
+    """Return the chip with further layers protected while they fit the budget, those with the most harm per byte first.
 
     Layers that are protected already are paid for first.
     """
     if budget is None:
         return chip
-    from scipy.optimize import LinearConstraint, milp
-
     weights = original.network.weights
-    placed, room = chip.place(weights), budget.of(original.source_bytes)
-    left = room - chip.protected_bytes(weights)
+    placed, room = PlacedModel.of(weights, chip), budget.of(original.source_bytes)
+    left = room - placed.protected_bytes
     if left < 0:
         raise InputError(f"The protected layers take {room - left:,} bytes, more than --protect-budget's {room:,}.")
     sizes = {weight.name: weight.bytes for weight in weights if weight.name in placed and weight.bytes <= left}
-    harms = {
-        name: min(harm, _HOPELESS) for name, harm in measure_harm(original, chip, set(sizes), progress).items() if harm
-    }
-    if not harms:
-        return chip
-    gains = np.array(list(harms.values()))
-    fits = LinearConstraint([sizes[name] for name in harms], ub=left)
-    chosen = milp(-gains / np.median(gains), integrality=1, bounds=(0, 1), constraints=fits).x > 0.5
-    names = [name for name, is_chosen in zip(harms, chosen, strict=True) if is_chosen]
+    harms, names = measure_harm(original, chip, set(sizes), progress), []
+    for name in sorted(harms, key=lambda name: -harms[name] / sizes[name]):
+        if harms[name] and sizes[name] <= left:
+            names.append(name)
+            left -= sizes[name]
     return replace(chip, protect=(*chip.protect, *map(literal_pattern, names)))
 
 
@@ -84,16 +77,16 @@ def measure_harm(original: Original, chip: Chip, names: set[str], progress: Prog
 
     The layer is converted without data first, since that mends some layers far better than others. Such harms about add up.
     """
-    from faqonnx.conversion.methods.balanced import Balanced
+    from faqonnx.conversion.methods.rounding import choose
     from faqonnx.conversion.transforms import TRANSFORMS
     from faqonnx.runtime.stretches import run_model
 
-    original = original.widened(plan_widening(original, chip, "balanced"))
-    if (baseline := original.baseline) is None:
+    original = widened_for(original, PlacedModel.of(original.network.weights, chip), "balanced")
+    if (reference := original.reference) is None:
         raise InputError(
             "The harm of each layer is measured by running the model, which fails on made-up inputs. Give data."
         )
-    cells = {name: placement.cells(chip.faultmap) for name, placement in chip.place(original.network.weights).items()}
+    cells = dict(PlacedModel.of(original.network.weights, chip, original.options.unknown_rate).cells)
     harms = dict.fromkeys((name for name in cells if name in names), 0.0)
     for name in list(cells):
         try:
@@ -101,15 +94,13 @@ def measure_harm(original: Original, chip: Chip, names: set[str], progress: Prog
         except UnusableCellError:
             del cells[name]
             harms |= {name: math.inf} if name in harms else {}
-    draft = Draft(
-        original, find_network(Model.load(original.network.model)), cells, "balanced", fixed_scales=set(cells)
-    )
+    draft = Draft(original, original.copy_network(), cells, Plan.of(original, "balanced"), fixed_scales=set(cells))
     for transform in TRANSFORMS:
         transform(draft)
     for layer in (layer for layer in draft.network.layers if layer.name in draft.pending):
         write_codes({layer: draft.codes(layer)})
-    chooser, model = Balanced(draft), draft.network.model
-    expected = _values(run_model(model, baseline.feeds, caches=False))
+    model = draft.network.model
+    expected = _values(run_model(model, reference.feeds, caches=False))
     layers = [
         layer
         for layer in draft.network.layers
@@ -117,8 +108,8 @@ def measure_harm(original: Original, chip: Chip, names: set[str], progress: Prog
     ]
     for done, layer in enumerate(layers):
         progress("Measuring each layer's harm", done, len(layers))
-        codes = chooser.choose(layer, layer.codes(), cells[layer.name].aimed_at(layer.codes())).codes
-        found = _values(run_model(model, baseline.feeds, partial(_only, layer.name, codes), caches=False))
+        codes = choose(draft, layer, layer.codes(), cells[layer.name].for_rounding(layer.codes())).codes
+        found = _values(run_model(model, reference.feeds, partial(_only, layer.name, codes), caches=False))
         errors = [_relative_error(ours, theirs) for ours, theirs in zip(found, expected, strict=True)]
         harms[layer.name] = float(np.mean(errors))
     return harms

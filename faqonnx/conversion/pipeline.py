@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,24 +18,30 @@ from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.conversion.draft import Draft
 from faqonnx.conversion.harm import Budget, spend
-from faqonnx.conversion.methods.method import Choice, Chooser
+from faqonnx.conversion.methods.choice import Choice
+from faqonnx.conversion.methods.plan import Plan
 from faqonnx.conversion.options import ConversionOptions, Method, choose_method
-from faqonnx.conversion.original import Original
-from faqonnx.conversion.result import Conversion, Damage, Fidelity, LayerConversion, Likeness
-from faqonnx.conversion.widening import plan_widening
+from faqonnx.conversion.original import Original, convertible_network
+from faqonnx.conversion.result import Conversion, Damage, Fidelity, LayerConversion
+from faqonnx.conversion.widening import widened_for
 from faqonnx.conversion.writing import write_layers
 from faqonnx.data.options import DataOptions
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.model import Model, ModelSource
-from faqonnx.graph.records.provenance import Provenance
+from faqonnx.graph.weights.affine import Affine
+from faqonnx.graph.weights.blocks import Blocks, has_free_scales
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network, find_network
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a conversion without data starts without their readers
     from faqonnx.data.dataset import DataSource
+    from faqonnx.data.holdout import Holdout
 
+_AMPLE_SAMPLES = 50
 _QUICK_WEIGHTS = 1 << 20  # `balanced` converts so many in under a second
 _OF_LABELS = ("labels", "classes", "label_numbering", "mask_255", "metric")
 
@@ -76,33 +81,50 @@ def convert(
         require_unused(judging, because="--no-fidelity compares no outputs")
     method = choose_method(method, has_data=data is not None, option="--data")
     settings.require_effect(method)
-    chip, original = Chip.load(faultmap, mapping, protect), Original(Model.load(model), settings, judging)
-    inputs, budget = chip.files, None if protect_budget is None else Budget.parse(protect_budget)
+    chip, network = Chip.load(faultmap, mapping, protect), convertible_network(Model.load(model))
+    budget = None if protect_budget is None else Budget.parse(protect_budget)
+    holdout = None
     if data is not None:
-        from faqonnx.conversion.holdout import Holdout
         from faqonnx.data.dataset import Dataset
+        from faqonnx.data.holdout import Holdout
 
-        original.holdout = Holdout.draw(Dataset.open(data, reading), original.network.model)
-        inputs += original.holdout.dataset.files
+        holdout = Holdout.for_calibration(Dataset.open(data, reading), network.model)
+    original = Original(network, settings, judging, holdout)
     if judging != TaskOptions():
-        if original.baseline is None:
+        if original.reference is None:
             require_unused(judging, because="the model does not run on made-up inputs, and there is no --data")
         else:
-            original.baseline.task(original.network.model, judging)  # refuses options that do not fit the model
-    if output is not None:
-        original.network.model.check_output(output, force=force, inputs=inputs)
+            original.reference.task(network.model, judging)  # refuses options that do not fit the model
     path = None if output is None else Path(output)
-    notes = chip.mapping.notes + chip.notes(original.network.weights)
+    if path:
+        network.model.check_output(path, force=force, inputs=chip.files + (holdout.files if holdout else []))
+    notes = chip.mapping.notes + chip.notes(network.weights)
     chip = spend(budget, original, chip, progress)
-    original.require_free_scales(chip)
+    require_free_scales(original, chip)
     if budget:
-        spent = chip.protected_bytes(original.network.weights)
-        notes.append(
-            f"The protected layers were chosen by their harm, and take {spent:,} of {budget.of(original.source_bytes):,} bytes."
-        )
-    model_name, data_name = original.network.model.name, original.holdout.dataset.name if original.holdout else ""
+        spent, room = PlacedModel.of(network.weights, chip).protected_bytes, budget.of(original.source_bytes)
+        notes.append(f"The protected layers were chosen by their harm, and take {spent:,} of {room:,} bytes.")
+    model_name, data_name = network.model.name, holdout.dataset.name if holdout else ""
     result = convert_for(original, chip, method, path, in_place=True, fidelity=fidelity, progress=progress)
     return replace(result, model_name=model_name, data_name=data_name, notes=[*notes, *result.notes])
+
+
+def require_free_scales(original: Original, chip: Chip) -> None:
+    """Raise InputError if there are unknown faults to allow for, but no scale that could do so."""
+    if not original.options.unknown_rate:
+        return
+    placed, kept = PlacedModel.of(original.network.weights, chip), original.options.kept
+
+    def is_free(layer: Layer) -> bool:
+        if Blocks.of(layer):
+            return has_free_scales(layer)
+        return layer.weight.kind != "embedding" and Affine.of(layer, keep_bias="bias" in kept).scale is not None
+
+    if "scales" in kept or not any(is_free(layer) for layer in original.network.layers if layer.name in placed):
+        raise InputError(
+            "--unknown-rate would have no effect: it acts on the scales of single filters or blocks, and no layer in"
+            " the faulty memory has such scales that may change. Quantize per channel and give no --keep, or leave it out."
+        )
 
 
 def convert_for(
@@ -117,67 +139,59 @@ def convert_for(
 ) -> Conversion:
     """Convert an original for one chip. The last use of an original may be `in_place`, which saves a copy of the model."""
     job, tensors = _Job.of(original, chip, progress), _stored_tensors(original.network)
-    before = job.likeness(original.network.model, on_chip=True) if fidelity else None
-    if plan := plan_widening(original, chip, method):
-        original = original.widened(plan)
-        job = _Job.of(original, chip, progress)
+    before = job.compare(original.network.model, on_chip=True) if fidelity else None
+    if (wide := widened_for(original, job.placed, method)) is not original:
+        job = _Job.of(wide, chip, progress)
     if method == "calibrated":
         result = _better_with_or_without_data(job)
         with _saved(result.model, output):
             result = _recorded(job, result, before)
     else:
-        network = original.network if in_place and not plan and not original.is_fitted(method) else job.copy()
+        plan = job.plan(method)  # one that refits runs the original beside the draft
+        network = original.network if in_place and wide is original and not plan.refits else wide.copy_network()
         with _saved(network.model, output):
-            result = _recorded(job, _rewrite(job, method, network), before)
-    if plan:
-        widths = f"To use the whole range of the cells, {len(plan):,} of the layers became int16, at opset 21 or later."
-        result = replace(result, notes=[*result.notes, widths])
+            result = _recorded(job, _rewrite(job, plan, network), before)
+    notes = list(result.notes)
+    if count := len(wide.spreads):
+        notes.append(
+            f"To use the whole range of the cells, {count:,} of the layers became int16, at opset 21 or later."
+        )
     if tensors < len(result.layers) and (copies := _stored_tensors(find_network(result.model)) - tensors) > 0:
-        parted = (
+        notes.append(
             f"Layers that shared their weights meet different cells, so the file has {copies:,} more of those tensors."
         )
-        result = replace(result, notes=[*result.notes, parted])
-    return replace(result, output=output)
+    return replace(result, output=output, notes=notes)
 
 
 def _saved(model: Model, output: Path | None) -> AbstractContextManager[None]:
     return model.saved_to(output) if output else nullcontext()
 
 
-def _recorded(job: "_Job", result: Conversion, before: Likeness | str | None) -> Conversion:
+def _recorded(job: "_Job", result: Conversion, before: Comparison | str | None) -> Conversion:
     """Compare the outputs with the original's, and write into the model what was done and what came of it."""
-    after = result.held_back or (None if before is None else job.likeness(result.model, on_chip=False))
-    if isinstance(before, Likeness) and isinstance(after, Likeness):
+    after = result.held_back or (None if before is None else job.compare(result.model, on_chip=False))
+    if isinstance(before, Comparison) and isinstance(after, Comparison):
         inputs: Literal["probes", "held-back samples"] = "held-back samples" if job.original.holdout else "probes"
         result = replace(result, fidelity=Fidelity(inputs, before, after))
     elif before is not None:
-        reason = after if isinstance(before, Likeness) else before
+        reason = after if isinstance(before, Comparison) else before
         result = replace(result, notes=[*result.notes, f"The outputs could not be compared. {reason}"])
-    record = replace(result.provenance, far_from_original=after.is_far if isinstance(after, Likeness) else None)
+    record = replace(result.provenance, far_from_original=after.is_far if isinstance(after, Comparison) else None)
     return replace(result, provenance=record.write(result.model))
 
 
-def _rewrite(job: "_Job", method: Method, network: Network) -> Conversion:
-    """Take a copy of the original through the three stages."""
-    job.progress("Studying the model", 0, None)
-    cells, source_sha256 = job.cells if method == "nearest" else job.cells_in_scheme, job.original.digest
-    draft = Draft(job.original, network, cells, method, job.addressed)
-    # On a chip without faults there is nothing to gain, and `nearest` changes nothing.
-    has_faults = job.original.options.unknown_rate or any(each.faulty for each in cells.values())
-    effective = method if has_faults or job.original.floats else "nearest"
+def _rewrite(job: "_Job", plan: Plan, network: Network) -> Conversion:
+    """Transform a copy of the original, so that its weights meet cells that suit them. Then choose and write its codes."""
+    original, placed = job.original, job.placed
+    cells = placed.cells if plan.method == "nearest" else job.cells_in_scheme
+    draft = Draft(original, network, cells, plan, placed.addressed)
     reports = {weight.name: LayerConversion(weight.name, "protected", weight.size) for weight in network.weights}
-
-    # 1. Transform the model, so that its weights meet cells that suit them.
-    if effective != "nearest":
+    if plan.statistics:
         from faqonnx.conversion.transforms import TRANSFORMS
 
         for transform in TRANSFORMS:
             transform(draft)
 
-    # 2. Measure what the method needs to know of each layer's input.
-    chooser = _chooser("calibrated" if job.original.is_fitted(effective) else effective)(draft)
-
-    # 3. Choose each layer's codes and write them, layer by layer.
     def report(layer: Layer, codes: Array, choice: Choice) -> None:
         scheme = cells[layer.name].format
         if scheme.fallback and not scheme.low <= choice.codes.min() <= choice.codes.max() <= scheme.high:
@@ -187,12 +201,12 @@ def _rewrite(job: "_Job", method: Method, network: Network) -> Conversion:
         note = "; ".join(filter(None, [choice.note, *draft.layer_notes[layer.name]]))
         reports[layer.name] = job.damages[layer.name].report(layer, codes, choice, note)
 
-    write_layers(draft, chooser, report, partial(job.progress, f"Converting ({method})"))
-
+    write_layers(draft, report, partial(job.progress, f"Converting ({plan.method})"))
+    recipe = original.recipe(plan.method)
     return Conversion(
         model=network.model,
-        faultmap=job.chip.faultmap,
-        provenance=_provenance(draft, job.chip, source_sha256),
+        faultmap=placed.chip.faultmap,
+        provenance=recipe.provenance(placed, reordered=draft.channels_moved > 0, source_bytes=original.source_bytes),
         layers=list(reports.values()),
         float_layers=network.float_layers,
         channels_moved=draft.channels_moved,
@@ -205,63 +219,43 @@ def _stored_tensors(network: Network) -> int:
     return len({id(layer.storage.tensor) for layer in network.layers})
 
 
-def _chooser(method: Method) -> type[Chooser]:
-    """A method's class has its name, and lies in the file of its name. It is imported only when it is used."""
-    chooser: type[Chooser] = getattr(import_module(f"faqonnx.conversion.methods.{method}"), method.capitalize())
-    return chooser
-
-
-def _provenance(draft: Draft, chip: Chip, source_sha256: str) -> Provenance:
-    return Provenance(
-        method=draft.method,
-        source_sha256=source_sha256,
-        chip=chip.faultmap.name,
-        faultmap_sha256=chip.faultmap.digest,
-        mapping=chip.mapping.name,
-        mapping_keys=chip.mapping.keys,
-        mapping_sha256=chip.mapping.digest,
-        protected=[weight.name for weight in draft.network.weights if weight.name not in draft.cells],
-        reordered=draft.channels_moved > 0,
-        keep=draft.original.options.kept,
-        unknown_rate=draft.original.options.unknown_rate,
-        source_bytes=draft.original.source_bytes,
-        covers=list(chip.faultmap.joined),
-    )
-
-
 def _better_with_or_without_data(job: "_Job") -> Conversion:
     """Calibration can fit its samples too closely, so the held-back ones choose between it and `balanced`."""
-    holdout, baseline = job.original.holdout, job.original.baseline
-    assert holdout and baseline
-    result = _rewrite(job, "calibrated", job.copy())
-    likeness, without_data = baseline.compare(result.model, job.original.judging), None
-    if not _may_go_uncompared(job, likeness):
-        data_free = _rewrite(job, "balanced", job.copy())
-        without_data = baseline.compare(data_free.model, job.original.judging)
-        result, likeness = (result, likeness) if likeness.score >= without_data.score else (data_free, without_data)
+    holdout, reference = job.original.holdout, job.original.reference
+    assert holdout and reference
+    result = _rewrite(job, job.plan("calibrated"), job.original.copy_network())
+    comparison, without_data = reference.compare(result.model, job.original.judging), None
+    if _should_try_without_data(job, holdout, comparison):
+        data_free = _rewrite(job, job.plan("balanced"), job.original.copy_network())
+        without_data = reference.compare(data_free.model, job.original.judging)
+        result, comparison = (
+            (result, comparison) if comparison.score >= without_data.score else (data_free, without_data)
+        )
     return replace(
         result,
-        provenance=result.provenance.fitted_on(holdout.fingerprints, holdout.passages),
         samples=len(holdout.fingerprints),
-        held_back=likeness,
+        held_back=comparison,
         data_free=without_data,
-        notes=[*result.notes, *holdout.dataset.notes],
+        notes=[*result.notes, *holdout.notes],
     )
 
 
-def _may_go_uncompared(job: "_Job", calibrated: Likeness) -> bool:
-    """Whether `balanced` would take long, and nothing suggests that it could do better."""
-    original = job.original
-    if original.is_transformer or not original.has_ample_data:
-        return original.has_ample_data
-    if sum(weight.size for weight in original.network.weights) <= _QUICK_WEIGHTS:
-        return False
+def _should_try_without_data(job: "_Job", holdout: "Holdout", calibrated: Comparison) -> bool:
+    """Whether `balanced` might do better, since the data is scarce or calibration loses to plain rounding, or is quick to try."""
+    from faqonnx.conversion.statistics.made_up import POSITIONS
+
+    original, cells, tokens = job.original, job.placed.cells, holdout.signature.tokens
+    if original.is_transformer:
+        return not tokens or 2 * sum(batch.inputs[tokens.ids].size for batch in holdout.fitting) < POSITIONS
+    weights = sum(weight.size for weight in original.network.weights)
+    if holdout.distinct_samples < _AMPLE_SAMPLES or weights <= _QUICK_WEIGHTS:
+        return True
 
     def rounded(layer: Layer) -> Array | None:
-        return job.cells[layer.name].nearest(layer.codes()) if layer.name in job.cells else None
+        return cells[layer.name].nearest(layer.codes()) if layer.name in cells else None
 
-    assert original.baseline
-    return calibrated.score > original.baseline.compare(original.network.model, original.judging, rounded).score
+    assert original.reference
+    return not calibrated.score > original.reference.compare(original.network.model, original.judging, rounded).score
 
 
 @dataclass(frozen=True)
@@ -269,46 +263,46 @@ class _Job:
     """An original and a chip: the cells that each layer meets, and what they do to it unconverted."""
 
     original: Original
-    chip: Chip
-    cells: dict[str, Cells]
+    placed: PlacedModel
     damages: dict[str, Damage]
-    addressed: set[str]  # the layers whose mapping gives each weight's address
     progress: Progress
 
     @classmethod
     def of(cls, original: Original, chip: Chip, progress: Progress) -> "_Job":
-        placed, layers = chip.place(original.network.weights), {layer.name: layer for layer in original.network.layers}
-        cells = {name: placement.cells(chip.faultmap) for name, placement in placed.items()}
+        placed = PlacedModel.of(original.network.weights, chip, original.options.unknown_rate)
+        cells, layers = placed.cells, {layer.name: layer for layer in original.network.layers}
 
         def measure(name: str | None) -> Any:
-            return original.digest if name is None else Damage.measure(layers[name], placed[name], cells[name])
+            return (
+                original.digest if name is None else Damage.measure(layers[name], placed.placements[name], cells[name])
+            )
 
         # External data takes as long to hash as to measure, so the two run side by side.
-        _, *damages = in_threads(measure, [None, *placed])
-        addressed = {name for name, placement in placed.items() if placement.extent is None}
-        return cls(original, chip, cells, dict(zip(placed, damages, strict=True)), addressed, progress)
+        _, *damages = in_threads(measure, [None, *cells])
+        return cls(original, placed, dict(zip(cells, damages, strict=True)), progress)
+
+    def plan(self, method: Method) -> Plan:
+        """On a chip without faults there is nothing to gain, unless from float weights, and the nearest codes are the same."""
+        self.progress("Studying the model", 0, None)
+        has_faults = self.placed.unknown_rate or any(each.faulty for each in self.placed.cells.values())
+        return Plan.of(self.original, method) if has_faults or self.original.floats else Plan(method)
 
     @cached_property
     def cells_in_scheme(self) -> dict[str, Cells]:
         """The cells, to round each layer into the range that its quantization scheme has."""
-        layers = {layer.name: layer for layer in self.original.network.layers}
-        return {
-            name: each.rounding_to(each.format.scheme_of(layers[name].codes())) for name, each in self.cells.items()
-        }
+        cells, layers = self.placed.cells, {layer.name: layer for layer in self.original.network.layers}
+        return {name: each.with_format(each.format.scheme_of(layers[name].codes())) for name, each in cells.items()}
 
-    def copy(self) -> Network:
-        return find_network(Model.load(self.original.network.model))
-
-    def likeness(self, model: Model, *, on_chip: bool) -> Likeness | str:
+    def compare(self, model: Model, *, on_chip: bool) -> Comparison | str:
         """How close the model's outputs are to the original's, or a sentence that says why that is unknown."""
         self.progress("Comparing outputs", 0, None)
 
         def read_back(layer: Layer) -> Array | None:
-            return self.cells[layer.name].read_back(layer.codes()) if layer.name in self.cells else None
+            return self.placed.cells[layer.name].read_back(layer.codes()) if layer.name in self.placed else None
 
-        if (baseline := self.original.baseline) is None:
+        if (reference := self.original.reference) is None:
             return "The model does not run on made-up inputs: give --data, or use `faqonnx evaluate`."
         try:
-            return baseline.compare(model, self.original.judging, read_back if on_chip else None)
+            return reference.compare(model, self.original.judging, read_back if on_chip else None)
         except InputError as error:
             return str(error)

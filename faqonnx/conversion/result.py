@@ -12,13 +12,15 @@ from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.placement import Placement
-from faqonnx.conversion.methods.method import Choice
+from faqonnx.conversion.methods.choice import Choice
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer
 
 NOT_REORDERED = "not fully reordered"  # how a layer's note on that begins
+_CHUNK = 1 << 18  # weights that are turned into floats at once
 
 
 @dataclass(frozen=True)
@@ -56,52 +58,16 @@ class Damage:
 
     def report(self, layer: Layer, before: Array, choice: Choice, note: str) -> LayerConversion:
         """Describe the conversion that took the layer from these codes to the chosen ones. They are not yet written."""
-        after, old = choice.codes, choice.blocks and Blocks.of(layer)
-        if old and choice.blocks:
-            error = _block_distance(before, old, after, choice.blocks)
-        elif choice.gains is not None:
-            error = _scaled_distance(before, after, layer.zero_points(), choice.gains)
-        else:
-            error = distance(before, after)
         return LayerConversion(
             name=layer.name,
             method=choice.method,
             weights=before.size,
             faulty=self.faulty,
-            changed=int(np.count_nonzero(before != after)),
+            changed=int(np.count_nonzero(before != choice.codes)),
             error_before=self.error,
-            error_after=error / self.norm,
+            error_after=_distance_in_old_steps(layer, before, choice) / self.norm,
             note=note,
         )
-
-
-@dataclass(frozen=True)
-class Likeness(Result):
-    """How close a model's outputs are to the original's, by the figures of its task."""
-
-    samples: int
-    task: str
-    figures: dict[str, float]
-    in_words: str
-    score: float  # the higher the closer; only scores on the same samples can be compared
-    is_far: bool  # so far that the model is probably of no use
-    telling: bool  # whether these samples could show a loss at all
-    meanings: dict[str, str] = field(default_factory=dict, repr=False)  # of the figures in `in_words`
-
-    @property
-    def agreement(self) -> float | None:
-        return self.figures.get("agreement")
-
-    @property
-    def cosine(self) -> float | None:
-        return self.figures.get("cosine")
-
-    @property
-    def sqnr_db(self) -> float | None:
-        return self.figures.get("sqnr_db")
-
-    def json_keys(self) -> dict[str, Any]:
-        return self.named("samples", "task", "figures", "agreement", "cosine", "sqnr_db", "is_far", "telling")
 
 
 @dataclass(frozen=True)
@@ -109,8 +75,8 @@ class Fidelity:
     """The outputs on the faulty chip against the original's on a healthy one, before and after conversion."""
 
     inputs: Literal["probes", "held-back samples"]
-    before: Likeness
-    after: Likeness
+    before: Comparison
+    after: Comparison
 
     @property
     def got_worse(self) -> bool:
@@ -132,8 +98,8 @@ class Conversion(Result):
     channels_moved: int
     output: Path | None
     samples: int = 0  # of data that were used, those held back too
-    held_back: Likeness | None = None
-    data_free: Likeness | None = None  # what `balanced` reached on the same samples
+    held_back: Comparison | None = None
+    data_free: Comparison | None = None  # what `balanced` reached on the same samples
     fidelity: Fidelity | None = None
     notes: list[str] = field(default_factory=list)
     model_name: str = field(default="", repr=False)  # the original's
@@ -176,23 +142,24 @@ def distance(codes: Array, others: Array) -> float:
     if not codes.flags.c_contiguous:
         codes, others = codes.T, others.T
     total = 0.0
-    for block in blocks(len(codes), codes.shape[1], 1 << 18):
+    for block in blocks(len(codes), codes.shape[1], _CHUNK):
         difference = codes[block].astype(np.float32)
         difference -= others[block]
         total += float(np.vecdot(difference, difference).sum(dtype=np.float64))
     return math.sqrt(total)
 
 
-def _scaled_distance(before: Array, after: Array, zero_points: Array, gains: Array) -> float:
-    """The distance between a layer's real weights before and after its scales took these gains, in steps of the old ones."""
-    zeros, parts = np.broadcast_to(zero_points, before.shape), blocks(len(before), before.shape[1], 1 << 18)
-    scaled = ((after[rows] - zeros[rows]) * gains[rows, None] + zeros[rows] for rows in parts)
-    return math.sqrt(sum(distance(before[rows], codes) ** 2 for rows, codes in zip(parts, scaled, strict=True)))
-
-
-def _block_distance(before: Array, old: Blocks, after: Array, new: Blocks) -> float:
-    """The distance between a layer's real weights under old and new scales, in steps of the old ones."""
-    steps = np.where(old.scales, old.scales, np.inf)
-    old, new = (each.with_values(each.scales / steps, each.zero_points) for each in (old, new))
-    parts = blocks(len(steps), len(old.block_of), 1 << 18)
-    return math.sqrt(sum(distance(old.real(before, rows), new.real(after, rows)) ** 2 for rows in parts))
+def _distance_in_old_steps(layer: Layer, before: Array, choice: Choice) -> float:
+    """The distance between a layer's real weights under its old scales and the chosen ones, in steps of the old."""
+    after, gains = choice.codes, choice.gains
+    if choice.blocks and (old := Blocks.of(layer)):
+        steps = np.where(old.scales, old.scales, np.inf)
+        old, new = (each.with_values(each.scales / steps, each.zero_points) for each in (old, choice.blocks))
+        parts = blocks(len(steps), len(old.block_of), _CHUNK)
+        return math.hypot(*(distance(old.real(before, rows), new.real(after, rows)) for rows in parts))
+    if gains is None:
+        return distance(before, after)
+    zeros, parts = np.broadcast_to(layer.zero_points(), before.shape), blocks(len(before), before.shape[1], _CHUNK)
+    return math.hypot(
+        *(distance(before[rows], (after[rows] - zeros[rows]) * gains[rows, None] + zeros[rows]) for rows in parts)
+    )

@@ -33,7 +33,7 @@ def are_twins(draft: Draft, layer: Layer, other: Layer) -> bool:
     """Whether they are one layer in two branches, as in a merged decoder, and seem to meet the same cells."""
     cells = [draft.cells.get(each.name) for each in (layer, other)]
     return (
-        draft.method != "nearest"
+        draft.plan.method != "nearest"
         and layer.storage.tensor is other.storage.tensor
         and layer.scope is not other.scope
         and layer.scope.parent is other.scope.parent

@@ -1,13 +1,16 @@
-"""Going through a model's layers, and writing the codes that a method chooses for each."""
+"""Going through a model's layers, and writing the codes, scales and biases that a method chooses for each."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from faqonnx.base.machine import cores
 from faqonnx.base.threads import in_threads
 from faqonnx.base.weight import Array
+from faqonnx.chip.cells.protocol import Cells
 from faqonnx.conversion.draft import Draft
-from faqonnx.conversion.methods.method import Choice, Chooser
+from faqonnx.conversion.methods.choice import Choice
 from faqonnx.conversion.tying import are_twins, may_stay_tied, retied, share_scales
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import find_network
@@ -18,30 +21,47 @@ Report = Callable[[Layer, Array, Choice], None]  # told a layer, its codes, and 
 Counter = Callable[[int, int], None]  # told the steps done, and all steps
 
 
-def write_layers(draft: Draft, chooser: Chooser, report: Report, progress: Counter) -> None:
+def write_layers(draft: Draft, report: Report, progress: Counter) -> None:
     """Write new codes for every layer that lies in the faulty memory."""
-    writer = _Writer(draft, chooser, report)
+    writer, plan = _Writer(draft, report), draft.plan
     writer.write_tied()
-    names = [layer.name for layer in draft.network.layers if layer.name in draft.cells]
-    write = writer.write_in_order if chooser.in_order else writer.write_by_tensor
-    write(sorted(names, key=writer.follows_a_twin), progress)
+    layers = sorted((layer for layer in draft.network.layers if layer.name in draft.cells), key=writer.follows_a_twin)
+    # Layers that share a tensor are best written together, so that it is copied only if they now differ.
+    groups = [[layer] for layer in layers] if writer.in_turn else by_tensor(layers)
+    at_once = 1 if plan.statistics else min(cores(), 4)  # the solver shares one layer out among the cores by itself
+    for done in range(0, len(groups), at_once):
+        progress(done, len(groups))
+        for choices in filter(None, in_threads(writer.choose_group, groups[done : done + at_once])):
+            writer.write(choices)
+
+
+def _chooser(draft: Draft, *, may_refit: bool) -> Callable[[Layer, Array, Cells], Choice]:
+    if not draft.plan.statistics:
+        return lambda _, codes, cells: Choice(cells.nearest(codes), draft.plan.method)
+    from faqonnx.conversion.methods.fitting import Refitter  # so that `nearest` starts without scipy and onnxruntime
+    from faqonnx.conversion.methods.rounding import choose
+
+    return partial(choose, draft, refitter=Refitter(draft) if may_refit and draft.plan.refits else None)
 
 
 class _Writer:
-    def __init__(self, draft: Draft, chooser: Chooser, report: Report) -> None:
-        self._draft, self._chooser, self._report = draft, chooser, report
+    def __init__(self, draft: Draft, report: Report) -> None:
+        self._draft, self._chooser, self._report = draft, _chooser(draft, may_refit=True), report
+        # A refit needs the layers before it written, and blocks may need a copy of scales that later layers read.
+        has_blocks = any(layer.storage.quant_params.block for layer in draft.network.layers)
+        self.in_turn = draft.plan.refits or (has_blocks and draft.plan.statistics is not None)
         self._layers = {layer.name: layer for layer in draft.network.layers}
         self._chosen: set[str] = set()  # the layers that have their codes
 
     def write_tied(self) -> None:
         """Choose once for layers that are the same weights in the same cells, so that they stay one tensor."""
-        draft = self._draft
-        for layers in by_tensor(draft.network.layers) if draft.method != "nearest" else []:
+        draft, choose = self._draft, _chooser(self._draft, may_refit=False)  # it is not their turn to be refitted
+        for layers in by_tensor(draft.network.layers) if draft.plan.method != "nearest" else []:
             if not may_stay_tied(draft, layers):
                 continue
             leader = max(layers, key=lambda layer: layer.weight.kind != "embedding")  # whose errors can cancel
             draft.fixed_scales |= set() if share_scales(layers) else {leader.name}
-            choice = self._chooser.choose_early(leader, leader.codes(), draft.cells[leader.name])
+            choice = choose(leader, leader.codes(), draft.cells[leader.name])
             draft.fixed_scales.discard(leader.name)
             stored = stored_with(leader, leader.storage.read(), choice.codes)
             seen = {layer: apply(layer.steps, stored) for layer in layers}
@@ -55,39 +75,32 @@ class _Writer:
                     self._refresh()
                 self._chosen |= {layer.name for layer in layers}
 
-    def follows_a_twin(self, name: str) -> bool:
+    def follows_a_twin(self, layer: Layer) -> bool:
         """Whether no sample takes the layer's branch, but some take that of a twin, which had better choose for both."""
-        layer, has_seen = self._layers[name], self._chooser.has_seen
-        twins = (each for each in self._sharing(layer) if are_twins(self._draft, layer, each))
-        return not has_seen(layer) and any(map(has_seen, twins))
+        has_measured = self._draft.plan.has_measured
+        twins = (each.name for each in self._sharing(layer) if are_twins(self._draft, layer, each))
+        return not has_measured(layer.name) and any(map(has_measured, twins))
 
-    def write_by_tensor(self, names: list[str], progress: Counter) -> None:
-        """Layers that share a tensor are written together, so that it is copied only if they now differ."""
+    def choose_group(self, layers: list[Layer]) -> dict[Layer, Choice]:
+        """Choose for layers of one tensor. They are looked up by name, since writing others may have changed the graph."""
+        return {each: own for layer in layers for each, own in self._choose(self._layers[layer.name]).items()}
 
-        def choose_all(layers: list[Layer]) -> dict[Layer, Array]:
-            return {each: choice.codes for layer in layers for each, choice in self._choose(layer).items()}
-
-        groups, at_once = by_tensor(self._layers[name] for name in names), self._chooser.layers_at_once()
-        for done in range(0, len(groups), at_once):
-            progress(done, len(groups))
-            for changes in filter(None, in_threads(choose_all, groups[done : done + at_once])):
-                write_codes(changes)
-
-    def write_in_order(self, names: list[str], progress: Counter) -> None:
-        for done, name in enumerate(names):
-            progress(done, len(names))
-            layer = self._layers[name]
-            if not (choices := self._choose(layer)):
-                continue
-            others = [each for each in self._sharing(layer) if each not in choices]
-            for_all = len(choices) > 1 and not others and share_scales(list(choices))
-            is_shared = layer.storage.is_shared  # then it may get a copy of the tensor, and new nodes
-            write_codes({each: each.codes() for each in others} | {each: own.codes for each, own in choices.items()})
-            if is_shared:
+    def write(self, choices: dict[Layer, Choice]) -> None:
+        """Store what was chosen for layers of one tensor."""
+        first = next(iter(choices))
+        others = [each for each in self._sharing(first) if each not in choices] if self.in_turn else []
+        for_all = self.in_turn and len(choices) > 1 and not others and share_scales(list(choices))
+        is_shared = first.storage.is_shared  # then it may get a copy of the tensor, and new nodes
+        for layer, choice in choices.items():
+            if choice.changes_affine:
+                shifts = np.zeros(1) if choice.shifts is None else choice.shifts
+                self._draft.affine(layer).write(shifts, np.ones(1) if choice.gains is None else choice.gains)
+        write_codes({each: each.codes() for each in others} | {each: own.codes for each, own in choices.items()})
+        if is_shared and self.in_turn:
+            self._refresh()
+        for layer, choice in choices.items():
+            if choice.blocks and choice.blocks.write(self._layers[layer.name], for_all=for_all):
                 self._refresh()
-            for each, choice in choices.items():
-                if choice.blocks and choice.blocks.write(self._layers[each.name], for_all=for_all):
-                    self._refresh()
 
     def _choose(self, layer: Layer) -> dict[Layer, Choice]:
         """Choose for the layer, and for its twins that can hold the same codes. Return nothing if it stays as it is stored."""
@@ -95,9 +108,9 @@ class _Writer:
         if layer.name in self._chosen:
             return {}
         codes = draft.codes(layer)
-        cells = draft.cells[layer.name].aimed_at(codes)
-        choice = self._chooser.choose(layer, codes, cells)
-        choices = {layer: (choice := choice._replace(codes=cells.settled(choice.codes)))}
+        cells = draft.cells[layer.name].for_rounding(codes)
+        choice = self._chooser(layer, codes, cells)
+        choices = {layer: (choice := choice._replace(codes=cells.match_check_bits(choice.codes)))}
         for twin in self._sharing(layer):
             is_open = twin.name not in self._chosen and are_twins(draft, layer, twin)
             if is_open and not draft.cells[twin.name].misread(choice.codes).any():
@@ -105,7 +118,8 @@ class _Writer:
         for each, own in choices.items():
             self._chosen.add(each.name)
             self._report(each, codes, own)
-        return choices if layer.name in draft.pending or not np.array_equal(codes, choice.codes) else {}
+        is_changed = choice.changes_affine or layer.name in draft.pending or not np.array_equal(codes, choice.codes)
+        return choices if is_changed else {}
 
     def _sharing(self, layer: Layer) -> list[Layer]:
         """The layers that are stored in the same tensor, with this one among them."""

@@ -1,15 +1,14 @@
 """Fine-tuning a quantized model with one chip's faults in the forward pass."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
+from faqonnx.base.digests import settings_digest
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
 from faqonnx.base.options import public
@@ -18,15 +17,16 @@ from faqonnx.base.results import Result
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
-from faqonnx.conversion.holdout import Holdout
-from faqonnx.conversion.options import ConversionOptions
-from faqonnx.conversion.original import Original
-from faqonnx.conversion.pipeline import convert_for
-from faqonnx.conversion.result import Likeness
-from faqonnx.conversion.widening import plan_widening
+from faqonnx.chip.placed import PlacedModel
+from faqonnx.conversion.options import ConversionOptions, Method
+from faqonnx.conversion.original import Original, convertible_network
+from faqonnx.conversion.pipeline import convert_for, require_free_scales
+from faqonnx.conversion.widening import widened_for
 from faqonnx.data.dataset import Batch, Dataset, DataSource
+from faqonnx.data.holdout import Holdout
 from faqonnx.data.options import DataOptions
-from faqonnx.evaluation.options import TaskOptions
+from faqonnx.evaluation.comparison import Comparison
+from faqonnx.evaluation.reference_outputs import ReferenceOutputs
 from faqonnx.evaluation.tasks.classify import check_labels
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.records.provenance import Provenance
@@ -48,8 +48,8 @@ class Retraining(Result):
     samples: int
     losses: list[float]  # on the samples held back: at the start, and after each epoch
     best_epoch: int
-    before: Likeness
-    after: Likeness
+    before: Comparison
+    after: Comparison
     device: str
     float_layers: list[str]
     output: Path | None
@@ -95,46 +95,38 @@ def retrain(
         Model.load(model),
         Dataset.open(data, DataOptions.among(options)),
     )
-    original, place = Original(loaded, ConversionOptions.among(options), TaskOptions()), pick_device(device)
+    original, place = Original(convertible_network(loaded), ConversionOptions.among(options)), pick_device(device)
     if start == "original":  # training itself keeps what `keep` names
         replace(original.options, keep=()).require_effect("nearest", "--start original or --without-faq")
-    original.require_free_scales(chip)
+    require_free_scales(original, chip)
     Interpreter(original.network.scope)  # names any operator that it lacks
     path = None if output is None else Path(output)
     if path:
         loaded.check_output(path, force=force, inputs=chip.files + dataset.files)
-    holdout, teacher = Holdout.draw(dataset, loaded, MAX_SAMPLES, MAX_VALUES), Session.exact(loaded)
+    holdout, teacher = Holdout.for_training(dataset, loaded, MAX_SAMPLES, MAX_VALUES), Session.exact(loaded)
     if (fixed := teacher.signature.fixed_batch) and batch_size not in (fixed, _BATCH_SIZE):
         raise InputError(f"--batch-size has no effect, because {loaded.name} fixes it at {fixed}. Leave it out.")
-    check_labels(loaded, dataset, holdout.fitting + holdout.held, holdout.held[0].rows(holdout.baseline.outputs[0][0]))
-    original.holdout = holdout.smaller()
-    identity = [
-        original.digest,
-        chip.faultmap.digest,
-        chip.mapping.digest,
-        chip.protect,
-        holdout.digest,
-        original.options.kept,
-    ]
-    settings = [epochs, batch_size, speed, seed, faq, start, original.options.reorder]
-    if original.options.unknown_rate:
-        settings.append(original.options.unknown_rate)
+    reference = ReferenceOutputs.of(loaded, holdout.held)
+    check_labels(loaded, dataset, holdout.fitting + holdout.held, holdout.held[0].rows(reference.outputs[0][0]))
+    original = replace(original, holdout=holdout)
+    first_method: Method = "calibrated" if start == "calibrated" else "nearest"
+    hardware = [chip.faultmap.digest, chip.mapping.digest, chip.protect]
+    identity = settings_digest([original.recipe(first_method).digest, hardware, epochs, batch_size, speed, seed, faq])
     checkpoint = path and path.with_name(path.name + ".checkpoint")
-    schedule = Schedule(epochs, fixed or batch_size, seed, checkpoint, json.dumps(identity + settings))
+    schedule = Schedule(epochs, fixed or batch_size, seed, checkpoint, identity)
 
-    converted = convert_for(original, chip, "calibrated" if start == "calibrated" else "nearest", progress=progress)
-    network = find_network(converted.model)
-    first = network if start == "calibrated" else original.widened(plan_widening(original, chip, "nearest")).network
+    thinned = replace(original, holdout=holdout.thinned_for_calibration() if start == "calibrated" else None)
+    converted = convert_for(thinned, chip, first_method, progress=progress)
+    network = first = find_network(converted.model)
+    if start == "original":
+        first = widened_for(thinned, PlacedModel.of(original.network.weights, chip), "nearest").network
     codes = {layer.name: layer.codes() for layer in first.layers}
-    healthy = Chip.load(FaultMap(np.zeros((1, 2), np.uint8), np.zeros((1, 2), np.uint8)))
-    cells = {
-        name: placed.cells(each.faultmap).aimed_at(codes[name])
-        for each in (healthy, chip)
-        for name, placed in each.place(network.weights).items()
-    }
+    healthy = Chip.load(FaultMap.healthy((1, 2)))  # where the protected layers lie
+    cells = PlacedModel.of(network.weights, healthy).cells | PlacedModel.of(network.weights, chip).cells
+    cells = {name: each.for_rounding(codes[name]) for name, each in cells.items()}
     for layer in original.network.layers if faq else []:
         own = cells[layer.name]
-        cells[layer.name] = own.rounding_to(own.format.scheme_of(layer.codes()))
+        cells[layer.name] = own.with_format(own.format.scheme_of(layer.codes()))
     student = Student(network, cells, codes, original.options.kept, faq).to(place)
     if not student.trained:
         raise InputError(
@@ -153,15 +145,12 @@ def retrain(
             float(Example.from_teacher(batch, teacher, cpu).distillation_loss(ours)) for batch, ours in outputs
         )
 
-    before = holdout.baseline.compare(student.export(), original.judging)
+    before = reference.compare(student.export(), original.judging)
     losses = train(student, student.optimizer(speed), loss, judge, holdout.fitting, schedule, progress)
     result = student.export()
-    method, after = "retrained" if faq else "retrained without FAQ", holdout.baseline.compare(result, original.judging)
-    provenance = (
-        replace(converted.provenance, method=method, far_from_original=after.is_far)
-        .fitted_on(holdout.fingerprints, holdout.passages)
-        .write(result)
-    )
+    method, after = "retrained" if faq else "retrained without FAQ", reference.compare(result, original.judging)
+    record = replace(converted.provenance, method=method, far_from_original=after.is_far)
+    provenance = record.fitted_on(holdout.fingerprints, holdout.passages).write(result)
     if path:
         result.save(path, force=force)
     schedule.drop_checkpoint()

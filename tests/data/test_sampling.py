@@ -9,9 +9,8 @@ from builders import Graph
 from PIL import Image
 
 from faqonnx import Dataset, Model
-from faqonnx.conversion.holdout import Holdout
 from faqonnx.data.batches import spread
-from faqonnx.data.reserve import Reserve
+from faqonnx.data.holdout import Holdout
 from faqonnx.data.signature import Signature
 
 
@@ -103,22 +102,19 @@ def test_samples_of_several_lengths_stay_whole():
 @pytest.mark.parametrize("batch", ["n", 16])
 def test_both_sides_of_a_holdout_meet_every_class_of_sorted_data(batch):
     data = {"x": numbered(20_000), "labels": np.arange(20_000) // 1000}
-    calibration = Holdout.draw(Dataset.load(data), taking(batch, 1, 1, 1))
-    training = Holdout.draw(Dataset.load(data), taking(batch, 1, 1, 1), 10_000)
-    for holdout in (calibration, training, training.smaller()):
+    calibration = Holdout.for_calibration(Dataset.load(data), taking(batch, 1, 1, 1))
+    training = Holdout.for_training(Dataset.load(data), taking(batch, 1, 1, 1), 10_000, 1 << 20)
+    for holdout in (calibration, training, training.thinned_for_calibration()):
         fitting, held = numbers(holdout.fitting), numbers(holdout.held)
         assert set(fitting // 2000) == set(held // 2000) == set(range(10))
         assert not set(fitting) & set(held)
-        assert all(
-            np.array_equal(a.inputs["x"], b[0]) for a, b in zip(holdout.held, holdout.baseline.outputs, strict=True)
-        )
     assert all(np.array_equal(each.labels, numbers([each]) // 1000) for each in training.fitting + training.held)
 
 
 @pytest.mark.parametrize("count", [2, 15, 16, 300])
 def test_calibration_holds_back_one_sample_in_eight_in_whatever_order_they_come(count):
     forwards, backwards = (
-        Holdout.draw(Dataset.load(numbered(count)[::step]), taking("n", 1, 1, 1)) for step in (1, -1)
+        Holdout.for_calibration(Dataset.load(numbered(count)[::step]), taking("n", 1, 1, 1)) for step in (1, -1)
     )
     assert len(numbers(forwards.held)) == max(count // 8, 1)
     assert set(numbers(forwards.held)) == set(numbers(backwards.held))
@@ -126,24 +122,24 @@ def test_calibration_holds_back_one_sample_in_eight_in_whatever_order_they_come(
 
 def test_commands_that_draw_different_parts_of_one_file_set_the_same_tenth_aside():
     model, dataset = taking("n", 1, 1, 1), Dataset.load(numbered(2000))
-    some, every = (Reserve.draw(model, dataset, None, most, 1 << 20, validate=most > 500) for most in (500, 2000))
+    some, every = (Holdout.with_test(dataset, model, most, 1 << 20, None, validate=most > 500) for most in (500, 2000))
     few, tenth = (set(numbers(each.test.batches(Signature.of(model)))) for each in (some, every))
     assert 160 < len(tenth) < 240
     assert few == tenth & (few | set(numbers(some.fitting)))
-    assert sorted([*tenth, *numbers(every.validation), *numbers(every.fitting)]) == list(range(2000))
-    assert len(numbers(every.validation)) == -(-(2000 - len(tenth)) // 16)
+    assert sorted([*tenth, *numbers(every.held), *numbers(every.fitting)]) == list(range(2000))
+    assert len(numbers(every.held)) == -(-(2000 - len(tenth)) // 16)
 
 
-def test_any_batch_of_a_reserve_stands_for_all_of_the_data():
-    reserve = Reserve.draw(taking("n", 1, 1, 1), Dataset.load(numbered(1900)), None, 1024, 1 << 20)
-    assert set(numbers(reserve.fitting[:1]) // 380) == set(range(5))
+def test_any_batch_beside_a_test_set_stands_for_all_of_the_data():
+    holdout = Holdout.with_test(Dataset.load(numbered(1900)), taking("n", 1, 1, 1), 1024, 1 << 20, None)
+    assert set(numbers(holdout.fitting[:1]) // 380) == set(range(5))
 
 
 @pytest.mark.parametrize("labels", [np.eye(40), np.zeros((3, 4)), ["cat"] * 40, [[1], [2, 3]], {"boxes": []}, 7.5])
 def test_calibration_ignores_labels_of_any_shape(labels):
     model, data = taking("n", 1, 1, 1), {"x": numbered(40), "labels": labels}
     for form in (data, lambda: [data], lambda: [(data["x"], labels)]):
-        holdout = Holdout.draw(Dataset.load(form), model)
+        holdout = Holdout.for_calibration(Dataset.load(form), model)
         assert sorted(numbers(holdout.fitting + holdout.held)) == list(range(40))
         assert all(batch.labels is None for batch in holdout.fitting + holdout.held)
 

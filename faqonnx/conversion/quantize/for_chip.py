@@ -1,68 +1,22 @@
-"""Quantizing for one chip: a conversion that aims at the float weights, so that nothing is rounded twice."""
+"""Quantizing for one chip: a conversion that aims at the float weights."""
 
 from pathlib import Path
 
-import numpy as np
-from onnx import TensorProto
-
 from faqonnx.base.progress import Progress
-from faqonnx.base.weight import Array
 from faqonnx.chip.chip import Chip
-from faqonnx.conversion.holdout import Holdout
+from faqonnx.conversion.floats import FloatTwin
 from faqonnx.conversion.options import ConversionOptions
-from faqonnx.conversion.original import Original
-from faqonnx.conversion.pipeline import convert_for
+from faqonnx.conversion.original import Original, convertible_network
+from faqonnx.conversion.pipeline import convert_for, require_free_scales
 from faqonnx.conversion.result import Conversion
 from faqonnx.data.dataset import Dataset
-from faqonnx.evaluation.options import TaskOptions
-from faqonnx.graph.cut import prune
+from faqonnx.data.holdout import Holdout
 from faqonnx.graph.model import Model
-from faqonnx.graph.operators import traits
-from faqonnx.graph.scope import Scope
-from faqonnx.graph.weights.layer import Layer
-from faqonnx.graph.weights.network import find_network
-from faqonnx.graph.weights.rewrite import add_initializer
-from faqonnx.graph.weights.steps import apply
 
 
-class FloatTwin:
-    """A model that is a quantized one but for its float weights. A layer's node has the same outputs in both."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self._nodes = {tuple(node.output): (scope, node) for scope, node in Scope(model).walk()}
-
-    @classmethod
-    def of_qdq(cls, quantized: Model, floats: Model) -> "FloatTwin":
-        """Put the weights of the float model's nodes back into the quantized model's nodes of the same names."""
-        network, originals = (
-            find_network(Model.load(quantized)),
-            {node.name: (at, node) for at, node in Scope(floats).walk()},
-        )
-        for layer in network.layers:
-            scope, node = originals.get(layer.node.name, (None, None))
-            tensor = scope.tensor(node.input[layer.operand.slot]) if scope and node else None
-            if tensor is not None and layer.weight.kind != "embedding":
-                like = TensorProto(data_type=tensor.data_type)
-                layer.node.input[layer.operand.slot] = add_initializer(
-                    layer.scope, like, tensor.name, floats.read(tensor)
-                )
-        prune(network.model)
-        return cls(network.model)
-
-    def weights(self, layer: Layer) -> Array | None:
-        scope, node = self._nodes[tuple(layer.node.output)]
-        operand = next(each for each in traits(node).weights if each.suffix == layer.operand.suffix)
-        values = scope.constant(node.input[operand.slot])
-        if values is None or values.dtype.kind != "f":
-            return None
-        view = next(each for each in operand.views(node, values.shape) if each.suffix == layer.view.suffix)
-        return apply(view.steps, values).astype(np.float32, copy=False)
-
-
-def converted(
+def convert_from_floats(
     quantized: Model,
-    twin: FloatTwin,
+    floats: FloatTwin,
     source: Model,
     chip: Chip,
     dataset: Dataset,
@@ -71,7 +25,7 @@ def converted(
     progress: Progress,
 ) -> Conversion:
     """`quantized` gives the graph and each weight's range. `source` is the user's model, which the record names."""
-    original = Original(quantized, options, TaskOptions(), Holdout.draw(dataset, twin.model))
-    original.floats, original.digest = twin, source.file_digest()
-    original.require_free_scales(chip)
+    holdout = Holdout.for_calibration(dataset, floats.model)
+    original = Original(convertible_network(quantized), options, holdout=holdout, floats=floats, source=source)
+    require_free_scales(original, chip)
     return convert_for(original, chip, "calibrated", output, fidelity=True, progress=progress)

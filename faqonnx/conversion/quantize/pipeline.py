@@ -16,11 +16,13 @@ from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.conversion.options import ConversionOptions
-from faqonnx.conversion.quantize.for_chip import FloatTwin, converted
+from faqonnx.conversion.floats import FloatTwin
+from faqonnx.conversion.quantize.for_chip import convert_from_floats
 from faqonnx.conversion.quantize.in_blocks import BLOCK_SIZES, quantized_in_blocks
 from faqonnx.conversion.quantize.prepare import flattened
 from faqonnx.conversion.quantize.schemes import Activations, quantized_as_qdq
-from faqonnx.conversion.result import Conversion, Likeness
+from faqonnx.conversion.result import Conversion
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.data.signature import Signature
@@ -44,7 +46,7 @@ class Quantization(Result):
     output: Path | None = None
     notes: list[str] = field(default_factory=list)
     block: int | None = None
-    likeness: Likeness | None = None  # to the float model, of a model in blocks or for one chip
+    likeness: Comparison | None = None  # to the float model, of a model in blocks or for one chip
     conversion: Conversion | None = None  # what was done for the chip, if one was given
 
 
@@ -108,13 +110,13 @@ def quantize(
         result = _described(model, original, best.activations, best.notes, samples=best.samples, sqnr_db=best.sqnr_db)
     if chip:
         twin = twin if block else FloatTwin.of_qdq(model, best.source)
-        conversion = converted(model, twin, given, chip, dataset, conversion_options, path, progress)
+        conversion = convert_from_floats(model, twin, given, chip, dataset, conversion_options, path, progress)
         notes = [*chip.mapping.notes, *result.notes]
         return replace(_fitted(result, conversion), output=path, notes=notes, conversion=conversion)
     if block:  # the codes are fitted just the same, for a healthy chip
         healthy = Chip.load(FaultMap.healthy((1, 1)))
         result = _fitted(
-            result, converted(model, twin, original, healthy, dataset, ConversionOptions(), None, progress)
+            result, convert_from_floats(model, twin, original, healthy, dataset, ConversionOptions(), None, progress)
         )
         if result.likeness and result.likeness.is_far:
             raise InputError(

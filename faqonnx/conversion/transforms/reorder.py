@@ -24,19 +24,19 @@ def reorder(draft: Draft) -> None:
     original = draft.original
     if not original.options.reorder:
         return
-    if (baseline := original.baseline) is None:
+    if (reference := original.reference) is None:
         draft.notes.append(
             "No channel is reordered: that is checked by running the model, which failed on made-up inputs."
         )
         return
-    feeds, outputs = baseline.feeds, None if original.floats else baseline.outputs
+    feeds, outputs = reference.feeds, None if original.floats else reference.outputs
     renumbering, _ = verified(original.network, _best_order(draft), feeds, expected=outputs)
 
     for layer in draft.network.layers:
         cells = draft.cells.get(layer.name)
         if cells is None:
             continue
-        if reason := renumbering.channels.pinned.get(layer.name) or (cells.faulty and cells.why_no_costs):
+        if reason := renumbering.channels.pinned.get(layer.name) or (cells.faulty and cells.no_table_reason):
             draft.layer_notes[layer.name].append(f"{NOT_REORDERED}, since {reason}")
         weight = layer.weight
         draft.reorder(
@@ -50,14 +50,14 @@ def reorder(draft: Draft) -> None:
 
 @one_blas_thread()
 def _best_order(draft: Draft) -> Renumbering:
-    network, prior = draft.original.network, draft.original.prior(draft.method)
+    network, prior = draft.original.network, draft.statistics.prior
     if prior not in _studied:
         channels = find_channels(network)
         importances = weigh(network.layers, channels, lambda layer: prior.moments(layer).variance)
         _studied[prior] = channels.holding(_kept_constants(network, channels, draft.original.options.kept)), importances
     cells = {layer: draft.cells[layer.name] for layer in network.layers if layer.name in draft.cells}
     has_blocks = any(layer.storage.quant_params.block for layer in cells)  # their small groups settle in one pass
-    least_passes = 2 if draft.method == "calibrated" and not has_blocks else 1
+    least_passes = 2 if not prior.synthetic and not has_blocks else 1
     return choose_order(*_studied[prior], cells, least_passes)
 
 

@@ -103,7 +103,7 @@ def _conversion_verdict(result: "Conversion") -> tuple[str, bool | None]:
             f"{reads_back}, but on {fidelity.inputs} the outputs are WORSE than without conversion."
             " Measure both with `faqonnx evaluate`, and try --method nearest."
         ), False
-    if not fidelity.after.telling:
+    if not fidelity.after.is_conclusive:
         return (
             f"{reads_back}, but the {fidelity.inputs} cannot show what that cost: the original's answers to them are"
             " too few or too much alike. Measure the loss with `faqonnx gate`."

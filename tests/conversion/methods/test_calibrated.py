@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 from faqonnx import InputError, Model, convert, evaluate, generate_faultmap, quantize
 from faqonnx.conversion import pipeline
-from faqonnx.conversion.methods.calibrated import Calibrated
+from faqonnx.conversion.methods import rounding
 from faqonnx.graph.weights.network import find_network
 from faqonnx.graph.weights.windows import Windows
 
@@ -113,8 +113,13 @@ def test_a_dead_filter_with_a_huge_integer_bias_stays_in_range():
 def test_a_calibration_that_does_worse_gives_way_to_the_data_free_result(monkeypatch, quick_weights):
     monkeypatch.setattr(pipeline, "_QUICK_WEIGHTS", quick_weights)
     assert (convert(cnn(), CHIP, data=FITTING).data_free is None) == (quick_weights == 0)
-    fit = Calibrated.choose
-    monkeypatch.setattr(Calibrated, "choose", lambda *given: (choice := fit(*given))._replace(codes=choice.codes * 0))
+    choose = rounding.choose
+
+    def ruined_if_refitted(*given, refitter):
+        choice = choose(*given, refitter)
+        return choice._replace(codes=choice.codes * 0) if refitter else choice
+
+    monkeypatch.setattr(rounding, "choose", ruined_if_refitted)
     result = convert(cnn(), CHIP, data=FITTING)
     assert result.provenance.method == "balanced"
     assert result.model.proto.graph == convert(cnn(), CHIP).model.proto.graph

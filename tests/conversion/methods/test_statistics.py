@@ -7,17 +7,15 @@ from scipy.optimize import linear_sum_assignment
 from faqonnx import Model, convert, generate_faultmap
 from faqonnx.chip.chip import Chip
 from faqonnx.conversion import pipeline
-from faqonnx.conversion.holdout import Holdout
-from faqonnx.conversion.methods import calibrated
+from faqonnx.conversion.methods import fitting
 from faqonnx.conversion.methods.hessian import DenseHessian, TapModes
-from faqonnx.conversion.options import ConversionOptions
-from faqonnx.conversion.original import Original
+from faqonnx.conversion.original import Original, convertible_network
 from faqonnx.conversion.pipeline import convert_for
 from faqonnx.conversion.statistics import streams
 from faqonnx.conversion.statistics.covariance import Covariance, Positions
 from faqonnx.conversion.statistics.moments import kernel_modes
 from faqonnx.data.dataset import Dataset
-from faqonnx.evaluation.options import TaskOptions
+from faqonnx.data.holdout import Holdout
 from faqonnx.graph.weights.network import find_network
 from faqonnx.runtime.layer_runner import LayerRunner
 
@@ -87,7 +85,7 @@ def test_the_positions_before_a_pooling_help_the_last_layer(monkeypatch):
 @pytest.mark.parametrize("channel_axis", [1, 2])
 @pytest.mark.parametrize("heads", [1, 2])
 def test_a_square_map_is_pooled_along_the_right_axis_for_any_number_of_heads(monkeypatch, channel_axis, heads):
-    monkeypatch.setattr(pipeline, "_may_go_uncompared", lambda *_: True)
+    monkeypatch.setattr(pipeline, "_should_try_without_data", lambda *_: False)
     graph = Graph()
     maps = graph.Relu(graph.Conv(graph.input("n", 3, 32), graph.dequantized(32, 3, 1), graph.floats(32, fan_in=2)))
     maps = maps if channel_axis == 1 else graph.Transpose(maps, perm=[0, 2, 1])
@@ -116,12 +114,10 @@ def test_a_layer_with_far_more_inputs_than_samples_is_fitted_on_those():
 
 def test_further_chips_do_not_run_the_original_again_and_get_the_same_model(monkeypatch):
     model, samples = Model.load(cnn()), pictures(128)
-    original = Original(model, ConversionOptions(), TaskOptions(), Holdout.draw(Dataset.load(samples), model))
-    original.for_many_chips = True
+    holdout = Holdout.for_calibration(Dataset.load(samples), model)
+    original = Original(convertible_network(model), holdout=holdout, for_many_chips=True)
     first, second = (generate_faultmap(0.1, seed) for seed in range(2))
-    monkeypatch.setattr(
-        calibrated, "_ALL_VALUES", 1 << 19
-    )  # so that the layers' number decides how many rows each gets
+    monkeypatch.setattr(fitting, "_ALL_VALUES", 1 << 19)  # so that the layers' number decides how many rows each gets
     alone = convert(cnn(), second, data=samples, protect="last:2").model
     convert_for(original, Chip.load(first), "calibrated")
     runners, inputs_of = set(), LayerRunner.inputs_of

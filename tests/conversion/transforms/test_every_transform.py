@@ -5,11 +5,12 @@ from onnx import numpy_helper
 
 from faqonnx import Model, convert, evaluate, generate_faultmap
 from faqonnx.chip.chip import Chip
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.conversion.draft import Draft
+from faqonnx.conversion.methods.plan import Plan
 from faqonnx.conversion.options import ConversionOptions
 from faqonnx.conversion.original import Original
 from faqonnx.conversion.transforms import TRANSFORMS
-from faqonnx.evaluation.options import TaskOptions
 from faqonnx.graph.weights.network import find_network
 from faqonnx.graph.weights.rewrite import write_codes
 
@@ -17,10 +18,9 @@ CHIP = generate_faultmap(0.15, 0)
 
 
 def transformed(count, keep=()):
-    original = Original(Model.load(cnn()), ConversionOptions(keep=keep), TaskOptions())
-    placed = Chip.load(CHIP, "tpu", ()).place(original.network.weights)
-    cells = {name: placement.cells(CHIP) for name, placement in placed.items()}
-    draft = Draft(original, find_network(Model.load(cnn())), cells, "balanced")
+    original = Original(find_network(Model.load(cnn())), ConversionOptions(keep=keep))
+    cells = PlacedModel.of(original.network.weights, Chip.load(CHIP)).cells
+    draft = Draft(original, original.copy_network(), cells, Plan.of(original, "balanced"))
     for transform in TRANSFORMS[:count]:
         transform(draft)
     for layer in draft.network.layers:

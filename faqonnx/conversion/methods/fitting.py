@@ -1,20 +1,19 @@
-"""The method with data: each layer in turn is fitted to repair what the chip did to it and to the layers before it."""
+"""Refitting each layer in turn, to repair what the chip did to the layers before it."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from faqonnx.base.threads import one_blas_thread
 from faqonnx.base.weight import Array, Weight
-from faqonnx.chip.cells.protocol import Cells
 from faqonnx.conversion.draft import Draft
-from faqonnx.conversion.methods.balanced import Balanced
-from faqonnx.conversion.methods.gains import GainSearch
 from faqonnx.conversion.methods.hessian import WHOLE, TapModes
-from faqonnx.conversion.methods.method import Choice
+from faqonnx.conversion.methods.plan import ScaleSearch
 from faqonnx.conversion.methods.regression import Regression
 from faqonnx.conversion.statistics.covariance import Covariance
 from faqonnx.conversion.statistics.moments import kernel_modes
 from faqonnx.conversion.statistics.streams import Sample, Streams
 from faqonnx.graph.scope import attribute
+from faqonnx.graph.weights.blocks import Blocks
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.runtime.layer_runner import TensorNames
 
@@ -24,51 +23,41 @@ _ROWS_PER_INPUT, _FEWEST_ROWS_PER_INPUT, _MIN_ROWS, _MAX_ROWS = 64, 8, 1024, 163
 _USUAL_VALUES, _MAX_VALUES = 1 << 23, 1 << 25  # in one layer's sampled inputs
 _ALL_VALUES = 1 << 27  # in those of all layers, as far as their fewest rows allow
 _MAX_OUTPUTS = 1 << 26  # likewise in its outputs, of which a decoder's head has one for each word
+_MOST_WHOLE_INPUTS = 1 << 14  # whose whole H takes a gigabyte
 
 
-class Calibrated(Balanced):
-    """It runs the original and the draft side by side, a layer at a time. A layer that it cannot fit is balanced.
+class Fit(NamedTuple):
+    """The real weights that a layer should have, and how they are to be rounded."""
 
-    Without data, a transformer's matrix products are fitted in the same way, on samples that are made up.
-    """
+    regression: Regression
+    bias: bool  # whether the bias is refitted with them
+    scale_search: ScaleSearch
 
-    in_order = True
+
+def takes_whole_hessian(layer: Layer, grid: Blocks | None) -> bool:
+    return layer.weight.groups == 1 and layer.weight.inputs <= _MOST_WHOLE_INPUTS and not (grid and grid.transposed)
+
+
+class Refitter:
+    """It runs the original and the draft side by side, so write each layer before asking for the next."""
 
     def __init__(self, draft: Draft) -> None:
-        super().__init__(draft)
-        self._made_up = draft.method != "calibrated"
+        self.draft, self._made_up = draft, draft.statistics.prior.synthetic
         self._all_streams: dict[int, Streams] = {}  # by the place of their graph among the model's
         self._last_sums: dict[tuple[Streams, str], Covariance] = {}  # by the graph and the name of the input
 
-    @one_blas_thread()
-    def choose(self, layer: Layer, codes: Array, cells: Cells) -> Choice:
-        if self.why_not_solvable(layer) or not self.has_seen(layer):
-            return super().choose(layer, codes, cells)
-        if layer.operand.is_recurrent:
-            return super().choose(layer, codes, cells)._replace(note="calibration does not fit recurrent layers")
-        grid, original = self.blocks(layer, cells), self.draft.original
-        on_tokens = original.is_transformer and layer.weight.kind == "matmul" and self.takes_whole_hessian(layer, grid)
-        if (self._made_up and not on_tokens) or (grid and not self.takes_whole_hessian(layer, grid)):
-            return super().choose(layer, codes, cells)
-        affine = self.affine(layer)
+    def fit(self, layer: Layer, codes: Array, grid: Blocks | None) -> Fit | None:
+        """Return None if the plan does not refit such a layer."""
+        plan, is_whole = self.draft.plan, takes_whole_hessian(layer, grid)
+        on_tokens = plan.refits_on_tokens and layer.weight.kind == "matmul" and is_whole
+        if not (on_tokens or plan.refits_on_windows) or (grid and not is_whole):
+            return None
+        affine = self.draft.affine(layer)
         # Made-up samples have means of their own, so the bias is left alone and the weights keep the mean.
         centre = affine.bias is not None and not self._made_up
         fit = self._fit_on_tokens if on_tokens else self._fit_on_windows
         regression = fit(layer, self.draft.real(layer, codes, grid), self._streams(layer).settled_skip(affine), centre)
-        if grid:
-            codes, grid = self.solve_blocks(layer, cells, grid, regression.targets, regression.hessian.whole())
-            if centre:
-                affine.write(regression.shifts(grid.real(codes)), np.ones(1))
-            return Choice(codes, self.draft.method, blocks=grid)
-        scales, zero_points = layer.scales(), layer.zero_points()
-        solver = regression.solver(cells, scales, zero_points)
-        if affine.scale is None:
-            codes, gains = solver.solve()[0], np.ones(len(codes), np.float32)
-        else:
-            search = GainSearch(solver, affine.smallest_gains(), original.noise(layer, cells) or 0)
-            codes, gains = search.quick() if on_tokens else search.thorough()
-        affine.write(regression.shifts((codes - zero_points) * (scales * gains[:, None])), gains)
-        return Choice(codes, self.draft.method, gains=gains)
+        return Fit(regression, centre, "quick" if on_tokens else "thorough")
 
     def _streams(self, layer: Layer) -> Streams:
         place = list(self.draft.network.scope.scopes()).index(layer.scope)
@@ -96,7 +85,7 @@ class Calibrated(Balanced):
             positions = sample.positions(WHOLE, range(len(sample.converted)))
             return Regression.of_few_rows(weights, positions, centre)
         sums = _summed(sample, weights, modes, quiets=False)
-        return Regression.of_windows(weights, sums, modes, weight.taps, centre, self.draft.original.sample_count)
+        return Regression.of_windows(weights, sums, modes, weight.taps, centre, self.draft.statistics.sample_count)
 
 
 def _rows(weight: Weight, width: int, layers: int) -> int:
