@@ -92,7 +92,7 @@ def test_a_decoder_is_converted_with_probes_or_with_text(tmp_path, form):
     calibrated = faqonnx.convert(model, chip, data=text, context=16)
     for fidelity in (probed.fidelity, calibrated.fidelity):
         assert fidelity.after.figures["kl"] < fidelity.before.figures["kl"] / 4
-    assert calibrated.fidelity.after.telling and probed.fidelity.after.telling  # its own text tells too
+    assert calibrated.fidelity.after.is_conclusive and probed.fidelity.after.is_conclusive  # its own text tells too
     assert calibrated.held_back.figures["kl"] <= calibrated.data_free.figures["kl"]
     with pytest.raises(InputError, match="calibrated or trained on"):
         faqonnx.evaluate(calibrated.model, text, tokenizer=tmp_path, context=16)
