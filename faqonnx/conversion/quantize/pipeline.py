@@ -15,17 +15,17 @@ from faqonnx.base.unused import require_unused
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
-from faqonnx.conversion.options import ConversionOptions
 from faqonnx.conversion.floats import FloatTwin
+from faqonnx.conversion.options import ConversionOptions
 from faqonnx.conversion.quantize.for_chip import convert_from_floats
 from faqonnx.conversion.quantize.in_blocks import BLOCK_SIZES, quantized_in_blocks
 from faqonnx.conversion.quantize.prepare import flattened
 from faqonnx.conversion.quantize.schemes import Activations, quantized_as_qdq
 from faqonnx.conversion.result import Conversion
-from faqonnx.evaluation.comparison import Comparison
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.data.signature import Signature
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.records.provenance import forget_conversion, is_hardened
 from faqonnx.graph.weights.network import find_network
