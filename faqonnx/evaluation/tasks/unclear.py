@@ -16,11 +16,12 @@ class Unclear(Task):
     name = "unclear"
     headlines = ("cosine",)
 
-    def __init__(self, example: Example) -> None:
+    def __init__(self, example: Example, problem: str = "") -> None:
+        """`problem` is a clause that says why there is no task, if that is more than the outputs' shapes."""
         super().__init__(example)
         self._vectors = vector_outputs(example.outputs)
         shapes = ", ".join(str(list(output.shape[1:])) for output in list(example.outputs.values())[:4])
-        self.doubt = (
+        self.doubt = problem or (
             f"outputs of {shapes} a sample do not tell what the model is for. Give --task classify, segment, detect,"
             " language, embed or regress, or your own --metric"
         )
