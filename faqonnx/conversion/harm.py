@@ -79,6 +79,8 @@ def measure_harm(original: Original, chip: Chip, names: set[str], progress: Prog
     """
     from faqonnx.conversion.methods.rounding import choose
     from faqonnx.conversion.transforms import TRANSFORMS
+    from faqonnx.evaluation.tasks.task import is_numeric
+    from faqonnx.evaluation.variation import relative_error
     from faqonnx.runtime.stretches import run_model
 
     original = widened_for(original, PlacedModel.of(original.network.weights, chip), "balanced")
@@ -100,7 +102,7 @@ def measure_harm(original: Original, chip: Chip, names: set[str], progress: Prog
     for layer in (layer for layer in draft.network.layers if layer.name in draft.pending):
         write_codes({layer: draft.codes(layer)})
     model = draft.network.model
-    expected = _values(run_model(model, reference.feeds, caches=False))
+    expected = list(zip(*run_model(model, reference.feeds, caches=False), strict=True))
     layers = [
         layer
         for layer in draft.network.layers
@@ -109,29 +111,13 @@ def measure_harm(original: Original, chip: Chip, names: set[str], progress: Prog
     for done, layer in enumerate(layers):
         progress("Measuring each layer's harm", done, len(layers))
         codes = choose(draft, layer, layer.codes(), cells[layer.name].for_rounding(layer.codes())).codes
-        found = _values(run_model(model, reference.feeds, partial(_only, layer.name, codes), caches=False))
-        errors = [_relative_error(ours, theirs) for ours, theirs in zip(found, expected, strict=True)]
+        found = zip(*run_model(model, reference.feeds, partial(_only, layer.name, codes), caches=False), strict=True)
+        errors = [
+            relative_error(ours, theirs) for ours, theirs in zip(found, expected, strict=True) if is_numeric(theirs[0])
+        ]
         harms[layer.name] = float(np.mean(errors))
     return harms
 
 
 def _only(name: str, codes: Array, layer: Layer) -> Array | None:
     return codes if layer.name == name else None
-
-
-def _values(batches: list[list[Array]]) -> list[Array]:
-    """Return each output that has numbers, as one vector over all batches."""
-    outputs = (
-        [each for each in output if isinstance(each, np.ndarray) and each.dtype.kind in "fiu"]
-        for output in zip(*batches, strict=True)
-    )
-    return [np.concatenate([each.ravel() for each in output], dtype=np.float32) for output in outputs if output]
-
-
-def _relative_error(ours: Array, theirs: Array) -> float:
-    """An output of another length, or one that is no longer finite, counts as lost."""
-    if ours.shape != theirs.shape or (np.isfinite(ours) != np.isfinite(theirs)).any():
-        return 1.0
-    finite = np.isfinite(theirs)
-    signal = float(theirs[finite].var(dtype=np.float64)) if finite.any() else 0.0
-    return float(np.square(ours[finite] - theirs[finite], dtype=np.float64).mean()) / signal if signal else 0.0

@@ -3,8 +3,9 @@
 from faqonnx.base.errors import InputError
 from faqonnx.conversion.statistics.made_up import made_up
 from faqonnx.data.dataset import Batch
+from faqonnx.data.holdout import most_compared
 from faqonnx.data.signature import Signature
-from faqonnx.evaluation.reference_outputs import ReferenceOutputs, most_compared
+from faqonnx.evaluation.reference_outputs import ReferenceOutputs
 from faqonnx.graph.weights.network import Network
 
 

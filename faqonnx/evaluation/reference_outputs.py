@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from faqonnx.base.weight import Array
 from faqonnx.data.dataset import Batch
@@ -23,15 +22,6 @@ from faqonnx.runtime.exact import Change
 from faqonnx.runtime.outputs import LEFT_OUT, RealValues
 from faqonnx.runtime.session import Session
 from faqonnx.runtime.stretches import run_model
-
-_MAX_LOGITS = 1 << 25  # of a decoder, in all samples that are compared
-
-
-def most_compared(signature: Signature, batch: Batch) -> int | None:
-    """How many samples like these may have their logits held. None unless the model scores a whole vocabulary."""
-    if not (tokens := signature.tokens) or not tokens.scores_tokens or not tokens.vocabulary:
-        return None
-    return max(_MAX_LOGITS // (batch.inputs[tokens.ids].shape[1] * tokens.vocabulary), 1)
 
 
 @dataclass(frozen=True)
@@ -63,15 +53,6 @@ class ReferenceOutputs:
     @property
     def feeds(self) -> list[dict[str, Array]]:
         return [batch.inputs for batch in self.batches]
-
-    def subset(self, places: Sequence[int]) -> "ReferenceOutputs":
-        """Keep only the batches at these places."""
-        parts: dict[str, Any] = {
-            name: [values[place] for place in places]
-            for name in ("batches", "outputs", "results", "with_cache")
-            if (values := getattr(self, name))
-        }
-        return replace(self, **parts)
 
     def task(self, model: Model, options: TaskOptions) -> Task:
         """Return the task that the outputs are compared by."""

@@ -17,8 +17,8 @@ from faqonnx.conversion.quantize.prepare import simplified
 from faqonnx.conversion.quantize.ranges import concat_disparity, equalized
 from faqonnx.conversion.quantize.weights import finish_weights
 from faqonnx.data.dataset import Dataset
+from faqonnx.data.holdout import most_compared
 from faqonnx.data.signature import Signature
-from faqonnx.evaluation.reference_outputs import most_compared
 from faqonnx.graph.builder import with_opset
 from faqonnx.graph.model import Model
 from faqonnx.graph.scope import Scope
