@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -6,7 +5,7 @@ import click
 import faqonnx
 
 from . import options
-from .output import present, progress_bar
+from .output import call_and_present
 
 
 @click.command()
@@ -28,8 +27,6 @@ from .output import present, progress_bar
 )
 @options.training(epochs=10, batch_size=32)
 @options.as_json
-def bottleneck(model: Path, at: str, data: str, as_json: bool, **settings: Any) -> None:
+def bottleneck(**settings: Any) -> None:
     """Split a model, and train a codec to shrink the link."""
-    with progress_bar() as progress:
-        result = faqonnx.bottleneck(model, at, data, progress=progress, **settings)
-    present(result, as_json)
+    call_and_present(faqonnx.bottleneck, **settings)

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 import click
@@ -6,7 +5,7 @@ import click
 import faqonnx
 
 from . import options
-from .output import present, progress_bar
+from .output import call_and_present
 
 
 @click.command()
@@ -17,8 +16,6 @@ from .output import present, progress_bar
 @options.output("The hardened model; for a split model, a folder.")
 @click.option("--layers", multiple=True, metavar="first:N,last:N,GLOB", help="The layers to guard.  [default: all]")
 @options.as_json
-def harden(model: Path, data: str, layers: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+def harden(layers: tuple[str, ...], **settings: Any) -> None:
     """Add range guards against faults in the arithmetic."""
-    with progress_bar() as progress:
-        result = faqonnx.harden(model, data, layers=",".join(layers), progress=progress, **settings)
-    present(result, as_json)
+    call_and_present(faqonnx.harden, layers=",".join(layers), **settings)
