@@ -2,16 +2,18 @@
 
 import os
 import tomllib
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
 from faqonnx.base.settings import read_toml, validated
 from faqonnx.base.text import split_list
-from faqonnx.evaluation.options import Channels, TaskName
+from faqonnx.data.options import DataOptions
+from faqonnx.evaluation.options import TaskOptions
 
 ConfigSource = PathLike | dict[str, Any]
 MAX_FAULTS = 2_000_000
@@ -105,24 +107,21 @@ Faults = WeightFaults | FeatureFaults | TileFaults
 _KINDS: dict[str, type[Faults]] = {"weight": WeightFaults, "feature": FeatureFaults, "tile": TileFaults}
 
 
-class Config(_Closed):
+# Each option of reading data or judging outputs is a key, except those that only shape figures which no campaign gives.
+_OPTIONS: dict[str, Any] = {
+    each.name: (each.type, each.default)
+    for each in (*fields(DataOptions), *fields(TaskOptions))
+    if each.name not in ("metric", "label_numbering", "mask_255")
+}
+
+
+class Config(create_model("_Options", __base__=_Closed, **_OPTIONS)):  # type: ignore[misc]
     """The keys of a campaign's TOML file, which docs/campaigns.md explains."""
 
     version: Literal[1] = 1
     model: str
     tail: str | None = None
     data: str
-    preprocess: str | None = None
-    classes: str | None = None
-    labels: str | None = None
-    tokenizer: str | None = None
-    context: int | None = None
-    task: TaskName | None = None
-    head: str | None = None
-    score_threshold: float | None = None
-    nms_iou: float | None = None
-    match_iou: float | None = None
-    channels: Channels | None = None
     samples: Annotated[int, Field(ge=1)] | None = None
     seed: Annotated[int, Field(ge=0)] = 0
     batch_size: Annotated[int, Field(ge=1)] | None = None
@@ -136,10 +135,8 @@ class Config(_Closed):
     @classmethod
     def load(cls, source: ConfigSource, start: PathLike = ".") -> "Config":
         """Read a file or its keys, and make the paths absolute. They start from the file's folder, or from `start`."""
-        source = source if isinstance(source, dict) else Path(source)
-        keys, folder = (
-            (source, Path(start)) if isinstance(source, dict) else (read_toml(source, "campaign"), source.parent)
-        )
+        keys = source if isinstance(source, dict) else read_toml(Path(source), "campaign")
+        folder = Path(start) if isinstance(source, dict) else Path(source).parent
         try:
             config = validated(cls, keys)
             config.groups()
@@ -154,10 +151,14 @@ class Config(_Closed):
 
     def _paths(self) -> dict[str, str]:
         """Return the keys that name files. A bare word for `preprocess` or `mapping` is a preset."""
-        files = ("model", "tail", "data", "classes", "labels", "tokenizer", "faultmap")
-        paths = {key: path for key in files if (path := getattr(self, key))}
-        named = {key: name for key in ("preprocess", "mapping") if (name := getattr(self, key))}
-        return paths | {key: name for key, name in named.items() if Path(name).suffix or Path(name).name != name}
+        options = [each.name for each in fields(DataOptions) if each.type == PathLike | None]
+        paths = {
+            key: path
+            for key in ("model", "tail", "data", "faultmap", "mapping", *options)
+            if (path := getattr(self, key))
+        }
+        is_word = {key for key, path in paths.items() if Path(path).name == path and not Path(path).suffix}
+        return {key: path for key, path in paths.items() if key not in is_word & {"preprocess", "mapping"}}
 
     def groups(self) -> list[Faults]:
         return [faults_from(keys, f"faults.{number}.") for number, keys in enumerate(self.faults, 1)]

@@ -6,6 +6,7 @@ is checked by the version that it has, and `run` then stores the present one.
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
 from pydantic import BaseModel
@@ -17,6 +18,7 @@ from faqonnx.data.dataset import Batch
 from faqonnx.data.digest import DataDigest
 from faqonnx.data.fingerprints import fingerprints
 from faqonnx.data.labels import class_numbers
+from faqonnx.data.options import DataOptions
 from faqonnx.graph.model import Model
 
 DIGEST_VERSION = 2
@@ -30,10 +32,8 @@ _FIRST_FAULT_KEYS = {
     "tile": ("layers", "head", "bits", "kind", "ber", "device", "sms", "ner", "tile", "trials"),
 }
 # What these keys say is covered by the other digests, or by the tables of faults.
-_COVERED_KEYS = {
-    *("version", "model", "tail", "data", "preprocess", "classes", "labels", "tokenizer", "context", "samples"),
-    *("faultmap", "mapping", "protect", "faults"),
-}
+_COVERED_KEYS = {"version", "model", "tail", "data", "samples", "faultmap", "mapping", "protect", "faults"}
+_COVERED_KEYS |= {each.name for each in fields(DataOptions)}
 
 
 def input_digests(

@@ -30,7 +30,7 @@ class Estimate(Result):
 def estimate_campaign(config: ConfigSource, *, workers: int | None = None) -> Estimate:
     """Check the config, and time a few of its faults on one batch."""
     inputs = CampaignInputs(Config.load(config))
-    faults, engine, seconds_a_batch = inputs.draw_faults(), inputs.worker.engine, 0.0
+    faults, engine, seconds_a_batch = inputs.draw_faults(), inputs.engine, 0.0
     golden, total = engine.golden(inputs.example), 0
     for number, alike in groupby(faults, lambda fault: fault.group):
         group, strata = list(alike), inputs.strata.get(number)

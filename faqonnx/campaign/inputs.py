@@ -12,11 +12,11 @@ from faqonnx.base.files import PathLike
 from faqonnx.base.progress import Progress
 from faqonnx.campaign.config import Config, TileFaults
 from faqonnx.campaign.digests import DIGEST_VERSION, input_digests
-from faqonnx.campaign.engine.engine import Golden
+from faqonnx.campaign.engine.engine import Engine
 from faqonnx.campaign.injectors.faults import Fault
 from faqonnx.campaign.precision.rounds import pilot
 from faqonnx.campaign.precision.strata import Strata
-from faqonnx.campaign.sampling import draw_faults
+from faqonnx.campaign.sampling import draw_faults, targets_of
 from faqonnx.campaign.settings import Sampling, Settings
 from faqonnx.campaign.worker import Shard, Worker
 from faqonnx.data.dataset import Batch, Dataset, DataSize
@@ -27,18 +27,17 @@ from faqonnx.evaluation.on_chip import recorded_chip
 from faqonnx.evaluation.options import TaskName, TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.evaluation.tasks.choice import choose_task
-from faqonnx.evaluation.tasks.task import Example, Outputs, Task, named_outputs
+from faqonnx.evaluation.tasks.task import Example, Task
 from faqonnx.evaluation.tasks.unclear import Unclear
 from faqonnx.graph.halves import load_whole
 from faqonnx.graph.records.provenance import fitted_samples
-from faqonnx.runtime.outputs import RealValues
 
 _SHARD_BYTES = 1 << 28  # of fault-free activations that a worker keeps
 _MAX_SHARD = 512  # samples
 
 
 class CampaignInputs:
-    """All that a config names, ready to run: a worker with the model and the chip, and the data as batches."""
+    """All that a config names, ready to run: an engine with the model and the chip, and the data as batches."""
 
     def __init__(self, config: Config, begun: Settings | None = None) -> None:
         """A campaign that has `begun` keeps its way of choosing samples, and its task."""
@@ -48,21 +47,21 @@ class CampaignInputs:
         if config.faultmap is None and (config.mapping or config.protect):
             raise InputError("The keys mapping and protect describe a faulty chip, but none is given. Add faultmap.")
         chip = recorded_chip(model, config.faultmap, config.mapping, config.protect)[0] if config.faultmap else None
-        self.worker = Worker(model=model, chip=chip, tolerance=config.tolerance, provider=config.provider)
+        self.engine = Engine(model, chip, config.tolerance, config.provider)
         # A campaign that was begun with a key that has no effect cannot drop it, so it goes on.
         idle = dict.fromkeys(unused_options(config.data) if begun else ())
         self.dataset = Dataset.open(config.data, DataOptions.among(keys | idle))
-        self.worker.engine.detect_batching(next(self.batches()))
-        self.example, self._real = next(self.batches()), RealValues(model)
-        golden = self.worker.engine.golden(self.example)
+        self.engine.detect_batching(next(self.batches()))
+        self.example = next(self.batches())
+        golden = self.engine.golden(self.example)
         options = TaskOptions.among(keys | {"task": begun.task} if begun else keys)
-        self.task = self.worker.task = _task_of(
-            Example(model, golden.batch, self._outputs(golden), options, self.dataset)
-        )
+        outputs = self.engine.named(golden.batch, golden.outputs)
+        self.task = _task_of(Example(model, golden.batch, outputs, options, self.dataset))
+        self.worker = Worker(self.engine, self.task)
 
     def batches(self) -> Iterator[Batch]:
         """Read the campaign's samples, which are the same ones each time."""
-        signature, count, size = self.worker.engine.signature, self.config.samples, self.config.batch_size
+        signature, count, size = self.engine.signature, self.config.samples, self.config.batch_size
         if self.sampling == "first":  # such a campaign began before a decoder's batches were kept small
             signature = replace(signature, tokens=None)
         if count is None:
@@ -71,11 +70,11 @@ class CampaignInputs:
             stream = _first_samples(self.dataset.batches(signature, size), count)
         else:
             stream = self.dataset.spread_batches(signature, self._data_size, count, size)
-        return refuse_fitted(stream, fitted_samples(self.worker.model), self.dataset.name, signature.tokens)
+        return refuse_fitted(stream, fitted_samples(self.engine.model), self.dataset.name, signature.tokens)
 
     @cached_property
     def _data_size(self) -> DataSize:
-        return self.dataset.measure(self.worker.engine.signature)
+        return self.dataset.measure(self.engine.signature)
 
     def shards(self, batches_each: int) -> Iterator[Shard]:
         first, stream = 0, self.batches()
@@ -87,7 +86,7 @@ class CampaignInputs:
     def strata(self) -> dict[int, Strata]:
         """The strata of each table that has a precision, by the table's number."""
         return {
-            number: Strata(self.worker.engine, self.example, number, group, self.config.seed)
+            number: Strata(targets_of(self.engine, self.example, number, group), group.precision, self.config.seed)
             for number, group in enumerate(self.config.groups(), 1)
             if not isinstance(group, TileFaults) and group.precision
         }
@@ -99,16 +98,16 @@ class CampaignInputs:
             if strata := self.strata.get(number):
                 faults += strata.draw([0] * len(strata.sizes), pilot(strata.sizes))
             else:
-                faults += draw_faults(self.worker.engine, self.example, number, group, self.config.seed)
+                faults += draw_faults(self.engine, self.example, number, group, self.config.seed)
         return faults
 
     def first_settings(self, faults: int, folder: Path, progress: Progress) -> Settings:
         """Run the samples without faults, and return what a new campaign in this folder records."""
-        engine, scores, batch_bytes = self.worker.engine, Scores(self.task), 1
+        engine, scores, batch_bytes = self.engine, Scores(self.task), 1
         for batch in self.batches():
             progress("Running without faults", scores.samples, self.config.samples or self.dataset.source.samples)
             golden = engine.golden(batch)
-            outputs = self._outputs(golden)
+            outputs = engine.named(golden.batch, golden.outputs)
             scores.add(golden.batch if self.task.name == "classify" else replace(golden.batch, labels=None), outputs)
             batch_bytes = max(batch_bytes, sum(array.nbytes for array in golden.values.values()))
         return Settings(
@@ -117,7 +116,7 @@ class CampaignInputs:
             shard=max(min(_SHARD_BYTES // batch_bytes, _MAX_SHARD // self.example.samples), 1),
             accuracy=scores.values.get("top1"),
             has_classes=self.task.changed(outputs, outputs) is not None,
-            chip=self.worker.chip.faultmap.name if self.worker.chip else None,
+            chip=self.engine.chip.faultmap.name if self.engine.chip else None,
             config=self.config.relative_to(folder),
             sampling=self.sampling,
             digests=self._digests(DIGEST_VERSION),
@@ -151,13 +150,9 @@ class CampaignInputs:
                 f"{cause} Restore that, or choose another folder."
             )
 
-    def _outputs(self, golden: Golden) -> Outputs:
-        outputs = self._real([golden.values[name] for name in self.worker.engine.outputs])
-        return named_outputs(self.worker.model, golden.batch, outputs)
-
     def _digests(self, version: int) -> dict[str, str]:
         return input_digests(
-            model=self.worker.model, batches=self.batches(), chip=self.worker.chip, config=self.config, version=version
+            model=self.engine.model, batches=self.batches(), chip=self.engine.chip, config=self.config, version=version
         )
 
 

@@ -15,7 +15,6 @@ from faqonnx.campaign.injectors.faults import Fault
 from faqonnx.campaign.inputs import CampaignInputs
 from faqonnx.campaign.outcomes import Outcomes
 from faqonnx.campaign.store import Store
-from faqonnx.campaign.worker import Job
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,8 @@ def replay_fault(folder: PathLike, fault: int, config: ConfigSource | None = Non
             raise
         raise InputError(f"{error} If the campaign's inputs have moved, give its file with --config.") from error
     inputs.require_same(settings, folder)
-    jobs = (Job(shard=shard, faults={fault: wanted}) for shard in inputs.shards(settings.shard))
-    outcomes = Outcomes.joined([inputs.worker.work(job).outcomes[fault] for job in jobs])
+    parts = (inputs.worker.work((shard, {fault: wanted})) for shard in inputs.shards(settings.shard))
+    outcomes = Outcomes.joined([results[fault] for _, results in parts])
     as_recorded = None
     if recorded and len(recorded.codes) == len(outcomes.codes):
         as_recorded = np.array_equal(recorded.codes, outcomes.codes)

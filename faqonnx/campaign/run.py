@@ -40,7 +40,7 @@ def run_campaign(
     faults = [] if begun else inputs.draw_faults()  # the recorded ones count, whatever another numpy would draw
     make_folder(folder)
     with Store.open(folder, create=True) as store:
-        settings = store.settings if store.has_begun else None
+        settings = store.settings if store.version else None
         if settings:
             store.update(inputs.resumed_settings(settings, folder))
         # A finished campaign needs no lock, so it does not matter who is reading it.
@@ -81,9 +81,9 @@ def _inject(inputs: CampaignInputs, store: Store, pool: Workers, progress: Progr
             waiting = ((number, store.fault(number)) for number in store.waiting(shard.first_sample))
             for kind, alike in groupby(waiting, lambda pair: pair[1].kind):
                 while some := dict(islice(alike, _FAULTS_PER_JOB[kind])):
-                    yield Job(shard=shard, faults=some)
+                    yield shard, some
 
-    for result in pool.run(Worker.work, inputs.worker, jobs()):
-        store.add(result.first_sample, result.outcomes)
-        done += sum(len(outcomes.codes) for outcomes in result.outcomes.values())
+    for first_sample, results in pool.run(Worker.work, inputs.worker, jobs()):
+        store.add(first_sample, results)
+        done += sum(len(outcomes.codes) for outcomes in results.values())
         progress("Injecting", done, settings.faults * settings.samples)

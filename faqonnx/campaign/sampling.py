@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -22,144 +24,121 @@ def sample_size(population: int, confidence: float, margin: float) -> int:
     return math.ceil(population / (1 + margin**2 * (population - 1) / (z_score(confidence) ** 2 / 4)))
 
 
-def draw_faults(engine: Engine, example: Batch, number: int, group: Faults, seed: int) -> list[Fault]:
-    """Draw the faults of a table without a precision. The tables are numbered from 1."""
-    sites, random = sites_of(engine, number, group), np.random.default_rng([seed, number])
-    if isinstance(group, WeightFaults):
-        return list(_uniform_weight_faults(number, group, sites, random))
-    return list(_feature_faults(number, group, engine.feature_maps(sites, example), random))
+@dataclass(frozen=True, eq=False)
+class Target:
+    """The values of one layer that a table's faults can hit: its weights, or one `sample` of its output."""
+
+    number: int  # of the table, counted from 1
+    group: Faults
+    site: Site
+    sample: Array | None = None
+
+    @property
+    def size(self) -> int:
+        return self.site.size if self.sample is None else self.sample.size
+
+    @property
+    def width(self) -> int:
+        """The number of bits in each value."""
+        return self.site.bits if self.sample is None else 8 * self.sample.itemsize
+
+    @property
+    def bits(self) -> list[int]:
+        """The bits that the table lets its faults hit."""
+        if (highest := max(self.group.bits or [0])) >= self.width:
+            raise InputError(
+                f"faults.{self.number}.bits: layer {self.site.name} has no bit {highest}. Give bits from 0 to {self.width - 1}."
+            )
+        return list(dict.fromkeys(self.group.bits or range(self.width)))
+
+    def faults(self, indices: Array, bits: Array) -> Iterator[Fault]:
+        """Yield a single fault for each of these values, in the bit that goes with it."""
+        site, fault = self.site, partial(Fault, self.number, self.group.kind, self.site.name)
+        if self.sample is not None:
+            for index, bit in zip(indices.tolist(), bits.tolist(), strict=True):
+                mask = np.zeros(self.sample.shape, bool)
+                mask.flat[index] = True
+                yield fault(bit, site.output, index, flips=(Flips.of(site.output, mask),))
+            return
+        assert isinstance(self.group, WeightFaults)
+        before, mask = site.memory(indices), 1 << bits & ~site.stuck(indices)
+        after = {"flip": before ^ mask, "stuck0": before & ~mask, "stuck1": before | mask}[self.group.effect]
+        stored = indices if site.stored_indices is None else site.stored_indices[indices]
+        changes = zip(
+            before.tolist(), after.tolist(), map(str, site.values(before)), map(str, site.values(after)), strict=True
+        )
+        for bit, index, change in zip(bits.tolist(), stored.tolist(), changes, strict=True):
+            yield fault(bit, site.tensor, index, self.group.effect, *change)
 
 
-def sites_of(engine: Engine, number: int, group: Faults) -> list[Site]:
-    """Return the layers in which a table's faults land. Tied float weights count once."""
+def targets_of(engine: Engine, example: Batch, number: int, group: Faults) -> list[Target]:
+    """Return what a table's faults can hit, layer by layer. Tied float weights count once."""
     where = f"faults.{number}."
     if group.layers is not None and not split_list(group.layers):
         raise InputError(f"{where}layers is empty. Name some, or leave the key out for all.")
     sites = select(engine.sites, engine.scope, split_list(group.layers or ()), group.head, where)
     if not isinstance(group, WeightFaults):
-        return sites
+        return [Target(number, group, site, sample) for site, sample in engine.feature_maps(sites, example).items()]
     sites = list({site.name if site.layer else site.fed: site for site in reversed(sites)}.values())[::-1]
     if inner := [site.name for site in sites if site.scope.home(site.fed).parent]:
         raise InputError(f"{where}layers: the weights of {inner[0]} cannot be reached in its subgraph. Leave it out.")
-    return sites
+    return [Target(number, group, site) for site in sites]
 
 
-def allowed_bits(number: int, group: Faults, width: int, layer: str) -> list[int]:
-    if group.bits and max(group.bits) >= width:
-        raise InputError(
-            f"faults.{number}.bits: layer {layer} has no bit {max(group.bits)}. Give bits from 0 to {width - 1}."
-        )
-    return list(dict.fromkeys(group.bits or range(width)))
+def draw_faults(engine: Engine, example: Batch, number: int, group: Faults, seed: int) -> list[Fault]:
+    """Draw the faults of a table without a precision. The tables are numbered from 1."""
+    targets, random = targets_of(engine, example, number, group), np.random.default_rng([seed, number])
+    if isinstance(group, TileFaults) or (isinstance(group, FeatureFaults) and group.rate):
+        return list(_many_flips(number, group, targets, random))
+    if isinstance(group, FeatureFaults) and group.position is not None:
+        return [fault for target in targets for fault in _at_position(target, group.position)]
+    return list(_uniform(number, group, targets, random))
 
 
-def _sample(
-    number: int, group: WeightFaults | FeatureFaults, sizes: list[int], random: np.random.Generator
-) -> Iterator[Array]:
-    """Draw places uniformly and without repeats from populations of these sizes, and yield those in each."""
-    total, ends = sum(sizes), np.cumsum(sizes)
+def _uniform(
+    number: int, group: WeightFaults | FeatureFaults, targets: list[Target], random: np.random.Generator
+) -> Iterator[Fault]:
+    """Draw single faults uniformly, and without repeats, from all bits of the targets."""
+    *starts, total = np.cumsum([0, *(target.size * len(target.bits) for target in targets)]).tolist()
     count = group.count or sample_size(total, group.confidence or 0, group.margin or 0)
-    if count > min(total, MAX_FAULTS):
-        raise InputError(
-            f"faults.{number}.count: {count:,} faults are more than {min(total, MAX_FAULTS):,}. Ask for fewer."
-        )
+    if count > (most := min(total, MAX_FAULTS)):
+        raise InputError(f"faults.{number}.count: {count:,} faults are more than {most:,}. Ask for fewer.")
     places = np.sort(random.choice(total, count, replace=False))
-    return (
-        part - end + size
-        for part, end, size in zip(np.split(places, np.searchsorted(places, ends)), ends, sizes, strict=False)
-    )
+    for target, start, own in zip(targets, starts, np.split(places, np.searchsorted(places, starts[1:])), strict=True):
+        indices, choices = np.divmod(own - start, len(target.bits))
+        yield from target.faults(indices, np.array(target.bits)[choices])
 
 
-def _uniform_weight_faults(
-    number: int, group: WeightFaults, sites: list[Site], random: np.random.Generator
-) -> Iterator[Fault]:
-    allowed = [np.array(allowed_bits(number, group, site.bits, site.name)) for site in sites]
-    sizes = [site.size * len(bits) for site, bits in zip(sites, allowed, strict=True)]
-    for site, bits, places in zip(sites, allowed, _sample(number, group, sizes, random), strict=True):
-        yield from weight_faults(number, group, site, places // len(bits), bits[places % len(bits)])
-
-
-def weight_faults(number: int, group: WeightFaults, site: Site, indices: Array, bits: Array) -> Iterator[Fault]:
-    """Yield a fault for each of these weights of one layer, in the bit that goes with it."""
-    before, mask = site.memory(indices), 1 << bits & ~site.stuck(indices)
-    after = {"flip": before ^ mask, "stuck0": before & ~mask, "stuck1": before | mask}[group.effect]
-    stored = indices if site.stored_indices is None else site.stored_indices[indices]
-    rows = zip(
-        bits.tolist(),
-        stored.tolist(),
-        before.tolist(),
-        after.tolist(),
-        site.values(before),
-        site.values(after),
-        strict=True,
-    )
-    for bit, index, old, new, old_value, new_value in rows:
-        yield Fault(
-            group=number,
-            kind="weight",
-            layer=site.name,
-            bit=bit,
-            tensor=site.tensor,
-            index=index,
-            effect=group.effect,
-            before=old,
-            after=new,
-            value_before=str(old_value),
-            value_after=str(new_value),
+def _at_position(target: Target, position: list[int]) -> Iterator[Fault]:
+    """Return a fault for each bit of the value at this position, which is flat or has a number for each axis."""
+    assert target.sample is not None
+    shape = target.sample.shape if len(position) > 1 else (target.size,)
+    if len(shape) != len(position) or any(at >= length for at, length in zip(position, shape, strict=True)):
+        raise InputError(
+            f"faults.{target.number}.position is outside the output of {target.site.name},"
+            f" which is {list(target.sample.shape)}. Mend it."
         )
+    return target.faults(np.full(len(target.bits), np.ravel_multi_index(position, shape)), np.array(target.bits))
 
 
-def _feature_faults(
-    number: int, group: FeatureFaults | TileFaults, maps: dict[Site, Array], random: np.random.Generator
+def _many_flips(
+    number: int, group: FeatureFaults | TileFaults, targets: list[Target], random: np.random.Generator
 ) -> Iterator[Fault]:
-    """Draw the faults of a feature or tile table. `maps` holds one sample of each layer's output."""
-    allowed = {site: allowed_bits(number, group, 8 * sample.itemsize, site.name) for site, sample in maps.items()}
-    bits, lone = min(allowed.values(), key=len), next(iter(maps)).name if len(maps) == 1 else None
-    rates = (group.block_rates, group.ner) if isinstance(group, TileFaults) else (group.rate or [],)
-    if len(bits) * math.prod(map(len, rates)) * group.trials > MAX_FAULTS:
+    """Draw faults that each flip one bit of many values, in the outputs of all the layers at once."""
+    shapes = {target.site: target.sample.shape for target in targets if target.sample is not None}
+    bits, lone = min((target.bits for target in targets), key=len), targets[0].site.name if len(targets) == 1 else None
+    rates = len(group.block_rates) * len(group.ner) if isinstance(group, TileFaults) else len(group.rate or [])
+    if len(bits) * rates * group.trials > MAX_FAULTS:
         raise InputError(f"faults.{number}.trials gives over {MAX_FAULTS:,} faults. Ask for fewer.")
     if isinstance(group, TileFaults):
         for bit, ber, ner, _ in product(bits, group.block_rates, group.ner, range(group.trials)):
             priority = random.permutation(group.tile**2).reshape(group.tile, group.tile)
             flips = (
-                Flips.of(site.output, tile_mask(sample.shape, site.channel_axis, priority, ber, ner, random))
-                for site, sample in maps.items()
+                Flips.of(site.output, tile_mask(shape, site.channel_axis, priority, ber, ner, random))
+                for site, shape in shapes.items()
             )
             yield Fault(group=number, kind="tile", layer=lone, bit=bit, ber=ber, ner=ner, flips=tuple(flips))
-    elif group.rate:
-        for bit, rate, _ in product(bits, group.rate, range(group.trials)):
-            flips = (
-                Flips.of(site.output, random.random(sample.shape, np.float32) < rate) for site, sample in maps.items()
-            )
-            yield Fault(group=number, kind="feature", layer=lone, bit=bit, rate=rate, flips=tuple(flips))
-    elif group.position is not None:
-        for site, sample in maps.items():
-            shape = sample.shape if len(group.position) > 1 else (sample.size,)
-            if len(shape) != len(group.position) or any(
-                at >= length for at, length in zip(group.position, shape, strict=True)
-            ):
-                raise InputError(
-                    f"faults.{number}.position is outside the output of {site.name}, which is {list(sample.shape)}. Mend it."
-                )
-            yield from (
-                feature_fault(number, site, sample, int(np.ravel_multi_index(group.position, shape)), bit)
-                for bit in allowed[site]
-            )
     else:
-        sizes = [sample.size * len(allowed[site]) for site, sample in maps.items()]
-        for (site, sample), places in zip(maps.items(), _sample(number, group, sizes, random), strict=True):
-            for index, choice in zip(*np.divmod(places, len(allowed[site])), strict=True):
-                yield feature_fault(number, site, sample, int(index), allowed[site][choice])
-
-
-def feature_fault(number: int, site: Site, sample: Array, index: int, bit: int) -> Fault:
-    mask = np.zeros(sample.shape, bool)
-    mask.flat[index] = True
-    return Fault(
-        group=number,
-        kind="feature",
-        layer=site.name,
-        bit=bit,
-        tensor=site.output,
-        index=index,
-        flips=(Flips.of(site.output, mask),),
-    )
+        for bit, rate, _ in product(bits, group.rate or [], range(group.trials)):
+            flips = (Flips.of(site.output, random.random(shape, np.float32) < rate) for site, shape in shapes.items())
+            yield Fault(group=number, kind="feature", layer=lone, bit=bit, rate=rate, flips=tuple(flips))

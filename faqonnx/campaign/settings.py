@@ -25,9 +25,7 @@ class Settings:
     digest_version: int = 1
     task: TaskName = "classify"  # which says what a critical outcome is
     notes: list[str] = field(default_factory=list)
-    strata: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # their sizes, by the number of each table with a precision
+    strata: dict[str, list[int]] = field(default_factory=dict)  # their sizes, by the number of their table
     judged: int = 0  # the faults of the rounds that are over; the others do not count for such a table yet
 
     @property

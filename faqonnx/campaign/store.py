@@ -2,10 +2,11 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import MISSING, fields, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,8 @@ from faqonnx.campaign.settings import SETTINGS, Settings
 FILE_NAME = "campaign.sqlite"
 _LOCK_SECONDS = 5.0  # the longest wait for another program to let go of the file
 _LARGEST_ID = (1 << 63) - 1  # SQLite takes no larger integer
-_COLUMNS = [field.name for field in fields(Fault) if field.name != "flips"]
-_OPTIONAL_COLUMNS = {
-    field.name: field.default for field in fields(Fault) if field.name in _COLUMNS and field.default is not MISSING
-}
+# The columns of the table `faults`, with their defaults. A file may lack those that have one.
+_COLUMNS = {field.name: field.default for field in fields(Fault) if field.name != "flips"}
 _SUMMED_COLUMNS = ("masked", "sdc_safe", "sdc_critical", "nan", "correct_change")
 _TABLES = [
     "CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT)",
@@ -54,7 +53,7 @@ class Store:
             closing(sqlite3.connect(path, timeout=_LOCK_SECONDS)) as connection,
         ):
             store = cls(connection, path)
-            if store.has_begun:
+            if store.version:
                 SETTINGS.require_known(store.version, str(path))
             elif not create:
                 raise InputError(f"The campaign in {folder} has not begun. Run it again.")
@@ -66,7 +65,7 @@ class Store:
         if not (folder / FILE_NAME).is_file():
             return None
         with cls.open(folder, create=True) as store:
-            return store.settings if store.has_begun else None
+            return store.settings if store.version else None
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -94,10 +93,6 @@ class Store:
     def version(self) -> int:
         """The format's version, or 0 for a campaign that has not begun."""
         return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
-
-    @property
-    def has_begun(self) -> bool:
-        return self.version != 0
 
     @property
     def settings(self) -> Settings:
@@ -131,19 +126,19 @@ class Store:
         """Store the settings, and the last so many of the faults that they count."""
         self._write_settings(settings)
         numbered = list(enumerate(faults, settings.faults - len(faults)))
-        rows = (vars(fault) | {"id": number} for number, fault in numbered)
-        self._connection.executemany(_insert("faults", "id", *_COLUMNS), rows)
+        rows = ({"id": number} | {name: getattr(fault, name) for name in _COLUMNS} for number, fault in numbered)
+        self._insert("faults", rows)
         flips = (
             {"fault": number, "place": place, "tensor": each.tensor}
             | {"shape": json.dumps(each.shape), "mask": each.packed}
             for number, fault in numbered
             for place, each in enumerate(fault.flips)
         )
-        self._connection.executemany(_insert("flips", "fault", "place", "tensor", "shape", "mask"), flips)
+        self._insert("flips", flips)
 
     def _write_settings(self, settings: Settings) -> None:
         rows = [{"key": key, "value": json.dumps(value)} for key, value in SETTINGS.keys(settings).items()]
-        self._connection.executemany(_insert("settings", "key", "value", conflict="REPLACE"), rows)
+        self._insert("settings", rows, conflict="REPLACE")
         self._connection.execute(f"PRAGMA user_version = {SETTINGS.version}")
 
     def fault(self, number: int) -> Fault:
@@ -156,13 +151,13 @@ class Store:
             Flips(tensor=tensor, shape=tuple(json.loads(shape)), packed=mask)
             for tensor, shape, mask in self._connection.execute(query, (number,))
         )
-        return Fault(**_by_name(row), flips=flips)
+        return Fault(**dict(row), flips=flips)
 
     @cached_property
     def _fault_columns(self) -> str:
         """The columns of `faults` to select: every required one, and the optional ones that this file has."""
         present = {row["name"] for row in self._connection.execute("PRAGMA table_info(faults)")}
-        return ", ".join(f'faults."{name}"' for name in _COLUMNS if name in present or name not in _OPTIONAL_COLUMNS)
+        return ", ".join(f'faults."{name}"' for name in _COLUMNS if name in present or _COLUMNS[name] is MISSING)
 
     def waiting(self, first_sample: int) -> list[int]:
         """Return the faults that have not met the shard which starts at this sample."""
@@ -182,9 +177,8 @@ class Store:
             }
             for number, outcomes in results.items()
         )
-        columns = "first_sample", "fault", *_SUMMED_COLUMNS, "outcomes", "predictions"
-        with self._connection as connection:
-            connection.executemany(_insert("results", *columns, conflict="IGNORE"), rows)
+        with self._connection:
+            self._insert("results", rows, conflict="IGNORE")
 
     def pairs_done(self) -> int:
         """Count the pairs of a fault and a sample whose outcome is stored."""
@@ -193,9 +187,7 @@ class Store:
     def outcomes(self, number: int) -> Outcomes | None:
         query = "SELECT outcomes, predictions, correct_change FROM results WHERE fault = ? ORDER BY first_sample"
         parts = [
-            Outcomes(
-                codes=np.frombuffer(codes, np.uint8), predictions=np.frombuffer(classes, "<i4"), correct_change=change
-            )
+            Outcomes(np.frombuffer(codes, np.uint8), np.frombuffer(classes, "<i4"), change)
             for codes, classes, change in self._connection.execute(query, (number,))
         ]
         return Outcomes.joined(parts) if parts else None
@@ -207,15 +199,13 @@ class Store:
             f"SELECT faults.id, {self._fault_columns}, {sums} FROM faults JOIN results ON results.fault = faults.id"
             " GROUP BY faults.id HAVING sum(length(results.outcomes)) = ?"
         )
-        blank = dict.fromkeys(["id", *_COLUMNS]) | _OPTIONAL_COLUMNS
-        return [blank | _by_name(row) for row in self._connection.execute(query, (self.settings.samples,))]
+        return [
+            {"id": None} | _COLUMNS | dict(row) for row in self._connection.execute(query, (self.settings.samples,))
+        ]
 
-
-def _by_name(row: sqlite3.Row) -> dict[str, Any]:
-    return dict(zip(row.keys(), row, strict=True))
-
-
-def _insert(table: str, *columns: str, conflict: str = "ABORT") -> str:
-    """Return the statement that inserts a row which is given as a dict with these keys."""
-    names, values = ", ".join(f'"{name}"' for name in columns), ", ".join(f":{name}" for name in columns)
-    return f"INSERT OR {conflict} INTO {table} ({names}) VALUES ({values})"
+    def _insert(self, table: str, rows: Iterable[dict[str, Any]], conflict: str = "ABORT") -> None:
+        """Insert rows that all have the same keys, which name the columns."""
+        if first := next(rows := iter(rows), None):
+            names, values = ", ".join(f'"{name}"' for name in first), ", ".join(f":{name}" for name in first)
+            statement = f"INSERT OR {conflict} INTO {table} ({names}) VALUES ({values})"
+            self._connection.executemany(statement, chain([first], rows))

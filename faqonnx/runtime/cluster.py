@@ -20,16 +20,11 @@ class Cluster:
 
     def __init__(self, address: str, client: Any, payload: bytes) -> None:
         self._address, self._client = address, client
-        self._executor = client.get_executor(pure=False)
+        self.submit: Callable[..., Future[Any]] = self._talking()(client.get_executor(pure=False).submit)
         self._empty_since: float | None = None
         with self._talking():
             # As the result of a task, the payload is made again if the workers that hold it die.
             self.payload = client.submit(bytes, payload)
-
-    def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:
-        with self._talking():
-            future: Future[Any] = self._executor.submit(function, *arguments)
-        return future
 
     def slots(self) -> int:
         """Return the number of jobs that can run at once. Raise InputError if the cluster can no longer finish any."""

@@ -1,6 +1,5 @@
 """Running many jobs on local processes or on a Dask cluster, behind one interface."""
 
-import hashlib
 import os
 import pickle
 import threading
@@ -44,8 +43,7 @@ class Workers:
             require_extra("distributed", "cluster")
 
     def run(self, function: Callable[[Shared, Job], Outcome], shared: Shared, jobs: Iterable[Job]) -> Iterator[Outcome]:
-        """Yield the jobs' outcomes as they come. `shared` travels to each worker once, and may cache what it likes
-        there.
+        """Yield the jobs' outcomes as they come. `shared` travels to each worker once, and may keep caches there.
 
         Jobs are drawn only as workers have room for them, and nothing passes through a file.
         """
@@ -60,9 +58,8 @@ class Workers:
         remedy = "Give --workers 1, or let your own functions open their files and connections when they are called."
         with blame("The work cannot be sent to other processes", remedy, pickle.PicklingError, TypeError):
             payload = pickle.dumps(shared)
-        token = hashlib.sha256(payload).hexdigest()
         with connect(self.scheduler, payload) if self.scheduler else _local_pool(len(first), payload) as pool:
-            waiting = (pool.submit(_work, function, token, pool.payload, job) for some in (first, jobs) for job in some)
+            waiting = (pool.submit(_work, function, pool.payload, job) for some in (first, jobs) for job in some)
             running: set[Future[Outcome]] = set()
             while running := running | set(islice(waiting, max(pool.slots() + 1 - len(running), 0))):
                 done, running = wait(running, timeout=_POLL_SECONDS, return_when=FIRST_COMPLETED)
@@ -76,11 +73,8 @@ class _LocalPool:
     """Local processes, with the interface of a `Cluster`."""
 
     submit: Callable[..., Future[Any]]
-    count: int
+    slots: Callable[[], int]
     payload: None = None  # each process is given it when it starts
-
-    def slots(self) -> int:
-        return self.count
 
 
 @contextmanager
@@ -94,7 +88,7 @@ def _local_pool(count: int, payload: bytes) -> Iterator[_LocalPool]:
         with blame(
             "A worker died", "Check the memory, use fewer --workers, and run the command again.", BrokenExecutor
         ):
-            yield _LocalPool(submit=executor.submit, count=count)
+            yield _LocalPool(executor.submit, slots=lambda: count)
     finally:
         executor.shutdown(kill_workers=True)
 
@@ -111,9 +105,10 @@ def _start_local(payload: bytes, parent: int) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _work(function: Callable[[Any, Job], Outcome], token: str, payload: bytes | None, job: Job) -> Outcome:
-    if getattr(_worker, "token", None) != token:
+def _work(function: Callable[[Any, Job], Outcome], payload: bytes | None, job: Job) -> Outcome:
+    payload = payload or _local_payload
+    if getattr(_worker, "payload", None) != payload:
         machine.use_one_core()
-        _worker.shared, _worker.token = pickle.loads(payload or _local_payload), token
+        _worker.shared, _worker.payload = pickle.loads(payload), payload
         threadpool_limits(1)
     return function(_worker.shared, job)

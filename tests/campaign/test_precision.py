@@ -11,6 +11,7 @@ from faqonnx.campaign.inputs import CampaignInputs
 from faqonnx.campaign.precision.estimates import Design
 from faqonnx.campaign.precision.rounds import next_round, pilot
 from faqonnx.campaign.precision.strata import Strata
+from faqonnx.campaign.sampling import targets_of
 from faqonnx.campaign.statistics import Tally
 
 SAMPLES, WEIGHTS = 16, 12 * 20 + 20 * 4
@@ -53,9 +54,10 @@ def assert_right_on_average_and_mostly_covered(found, true_share):
 def test_the_interval_holds_the_rate_of_all_faults_in_93_of_100_seeds(inputs, truth):
     known = {(row["layer"], row["index"], row["bit"]): row for row in truth.rows}
     loaded = CampaignInputs(Config.load(config(inputs, precision=0.005)))
+    targets = targets_of(loaded.engine, loaded.example, 1, loaded.config.groups()[0])
 
     def with_seed(seed):
-        strata = Strata(loaded.worker.engine, loaded.example, 1, loaded.config.groups()[0], seed)
+        strata = Strata(targets, 0.005, seed)
 
         def draw(drawn, wanted):
             return [

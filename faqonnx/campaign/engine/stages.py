@@ -49,6 +49,10 @@ class Stages:
     def forget(self, stage: Stage) -> None:
         self._sessions.pop(stage, None)
 
+    def cut_of(self, stage: Stage) -> str | None:
+        """Return the cut that the stage ends at, if nothing else of it is needed later."""
+        return stage.outputs[0] if len(stage.outputs) == 1 and stage.outputs[0] in self.cuts else None
+
     def is_past(self, cut: str, tensors: Collection[str]) -> bool:
         """Whether nothing after the cut reads these tensors, as a second layer with tied weights would."""
         return (ancestors(self.scope, self.outputs, [cut])[1] - {cut}).isdisjoint(tensors)
@@ -64,9 +68,8 @@ class Stages:
         for wanted in [*([stop] for stop in stops), self.outputs]:
             if wanted := [name for name in wanted if name not in known]:
                 nodes, _ = ancestors(self.scope, wanted, known)
-                made = {name for node in nodes if not is_free(self.scope, node) for name in node.output if name} | set(
-                    wanted
-                )
+                made = {name for node in nodes if not is_free(self.scope, node) for name in node.output if name}
+                made.update(wanted)
                 _, later = ancestors(self.scope, self.outputs, known | made)
                 stages.append(self.making(sorted(made & later | set(wanted)), known))
                 known |= set(stages[-1].outputs)

@@ -11,7 +11,6 @@ from faqonnx.chip.chip import Chip
 from faqonnx.data.dataset import Batch, Dataset
 from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import fitted_samples
-from faqonnx.runtime.outputs import RealValues
 
 
 class FaultyRun:
@@ -24,8 +23,7 @@ class FaultyRun:
         if getattr(group, "precision", None):
             raise InputError("--feature-faults: a precision takes many faults, and evaluate runs one. Run a campaign.")
         self._engine.detect_batching(next(dataset.batches(self._engine.signature)))
-        self.signature, self.fitted = self._engine.signature, fitted_samples(model)
-        self.real = RealValues(model)
+        self.signature, self.real, self.fitted = self._engine.signature, self._engine.real, fitted_samples(model)
         self.faults = draw_faults(self._engine, next(dataset.batches(self.signature)), 1, group, abs(seed))
         if len(self.faults) != 1:
             raise InputError(
@@ -36,13 +34,10 @@ class FaultyRun:
     def run(self, inputs: dict[str, Array]) -> list[Array]:
         lengths = {len(array) if array.ndim else 1 for array in inputs.values()}
         count = lengths.pop() if len(lengths) == 1 else 1
-        golden, effect = next(self._engine.run(self.faults, self._engine.golden(Batch(inputs, None, count))))
-        outputs = [golden.values[name].copy() for name in self._engine.outputs]
-        if effect.whole and len(effect.rows) == count and not golden.batch.padding:  # their shapes may have changed
-            return effect.whole
-        for output, faulty in zip(outputs, effect.outputs, strict=False):
-            if len(effect.rows):
-                output[effect.rows if faulty.ndim == output.ndim else ...] = (
-                    faulty if faulty.ndim == output.ndim else faulty[0]
-                )
+        effect = next(self._engine.run(self.faults, self._engine.golden(Batch(inputs, None, count))))
+        golden, outputs = effect.golden, effect.outputs
+        if len(effect.rows) < golden.count:
+            outputs = [output.copy() for output in golden.outputs]
+            for output, faulty in zip(outputs, effect.outputs, strict=False):
+                output[effect.rows[effect.differs]] = faulty[effect.differs]
         return [output[:count] if golden.batch.padding else output for output in outputs]
