@@ -36,16 +36,6 @@ class DataSize:
 
 
 @dataclass(frozen=True)
-class _Held:
-    """Batches that fit their model already."""
-
-    batches: list[Batch]
-
-    def __call__(self, *_: Any) -> Iterator[Chunk]:
-        return (Chunk(batch.inputs, batch.labels) for batch in self.batches)
-
-
-@dataclass(frozen=True)
 class Dataset:
     """Samples in any form that `load` takes. They are read only when asked for, as batches that fit a model."""
 
@@ -92,7 +82,7 @@ class Dataset:
     def tokenized_for(self, signature: Signature) -> "Dataset":
         """Return the same data, with any text read by this model's tokenizer, for copies of it that lie elsewhere."""
         read = self.source.chunks
-        if not self.source.is_text or isinstance(read, _Held):
+        if not self.source.is_text or isinstance(read, list):
             return self
         source = replace(self.source, chunks=lambda request: read(replace(request, signature=signature)))
         return replace(self, source=source)
@@ -148,17 +138,15 @@ class Dataset:
     def holding(self, batches: list[Batch]) -> "Dataset":
         """Return a dataset of some of this one's batches, which keeps its name, its classes and its notes."""
         samples = sum(batch.samples for batch in batches)
-        source = replace(
-            self.source, chunks=_Held(batches), files=(), samples=samples, length=None, may_be_endless=False
-        )
+        source = replace(self.source, chunks=batches, files=(), samples=samples, length=None, may_be_endless=False)
         return Dataset(source, labelled=self.labelled)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (_reload, (self.origin, self.labelled)) if self.origin else (Dataset, (self.source, None, self.labelled))
 
     def _read(self, request: Request) -> Iterator[Batch]:
-        if isinstance(self.source.chunks, _Held):
-            for batch in self.source.chunks.batches:
+        if isinstance(self.source.chunks, list):
+            for batch in self.source.chunks:
                 yield batch if self.labelled else replace(batch, labels=None)
             return
         empty = True

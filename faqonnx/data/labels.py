@@ -21,7 +21,7 @@ def label_array(labels: Any, source: str) -> Array:
         with suppress(ValueError):  # numpy refuses entries of different shapes
             if (array := np.asarray(labels)).dtype.kind in NUMERIC_KINDS:
                 return array
-        return _objects(labels)
+        return object_array(labels)
     with blame(f"Cannot read the labels of {source}", "Give an array or a list with one entry per sample.", ValueError):
         return np.asarray(labels)
 
@@ -43,7 +43,7 @@ def join_labels(parts: Sequence[Array]) -> Array:
     """Join the labels of several batches. If their entries differ in shape or kind, the result is an array of objects."""
     if len({(part.shape[1:], part.dtype.kind in NUMERIC_KINDS) for part in parts}) == 1:
         return np.concatenate(parts)
-    return _objects([entry for part in parts for entry in part])
+    return object_array([entry for part in parts for entry in part])
 
 
 def class_numbers(labels: Array, source: str) -> Array:
@@ -69,5 +69,6 @@ def _is_one_number(entry: Any) -> bool:
     return isinstance(entry, int | float | np.generic | np.ndarray) and np.size(entry) == 1
 
 
-def _objects(entries: Sequence[Any]) -> Array:
+def object_array(entries: Sequence[Any]) -> Array:
+    """Return an array of one axis that holds these entries as they are, even if they are arrays themselves."""
     return np.fromiter(entries, object, len(entries))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from faqonnx.data.pictures.boxes import Categories
+from faqonnx.data.batches import Batch
+from faqonnx.data.pictures.folders import Categories
 from faqonnx.data.signature import Signature
 
 
@@ -41,7 +42,7 @@ class Source:
     """One form of data: a function that reads it in chunks, and what is known of it without reading."""
 
     name: str
-    chunks: Callable[[Request], Iterator[Chunk]]
+    chunks: Callable[[Request], Iterator[Chunk]] | list[Batch]  # a list holds batches that fit their model already
     samples: int | None = None  # for progress bars; `length` is exact, since it knows which arrays the model takes
     files: Sequence[Path] = ()
     class_folders: int | None = None  # set if labels are the places of that many subfolders, with no class list
@@ -50,4 +51,5 @@ class Source:
     length: Callable[[Signature], int | None] | None = None  # it gives None if the samples must be counted
     may_be_endless: bool = False
     is_text: bool = False
+    bgr: bool = False  # the order of its pictures' colours
     notes: Notes = field(default_factory=Notes)

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from faqonnx.data.options import DataOptions
 from faqonnx.data.source import Chunk, Notes, Request, Source
 from faqonnx.data.tokens import TokenInputs
 
+Special = tuple[list[int], list[int]]  # the ids before and after a text
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
 _CONTEXT = 256
 _PIECE = 1 << 15  # the characters that are tokenized at a time
@@ -41,7 +41,7 @@ class Tokenizer:
         with blame(f"{self.path} cannot tokenize the text", "Give the model's tokenizer.json.", Exception):
             return list(self._encoder.encode(text, add_special_tokens=special).ids)
 
-    def special_tokens(self, text: str) -> tuple[list[int], list[int]]:
+    def special_tokens(self, text: str) -> Special:
         """The ids that it puts before and after a text, such as [CLS] and [SEP]."""
         plain, whole = self.encode(text), self.encode(text, special=True)
         start = next((at for at in range(len(whole)) if whole[at : at + len(plain)] == plain), 0)
@@ -56,52 +56,44 @@ class Tokenizer:
             before = piece[-_OVERLAP:]
 
 
-@dataclass(frozen=True)
-class Cutter:
-    """Cuts a stream of ids into samples that do not overlap."""
+def sample_length(tokens: TokenInputs, context: int | None) -> int:
+    """Return the number of tokens in a sample. `context` is the one that the user gave, if any."""
+    fixed, longest = tokens.length, tokens.longest
+    if context and fixed not in (None, context):
+        raise InputError(f"The model takes exactly {fixed} tokens, not {context}. Leave out --context.")
+    if context and longest and context > longest:
+        raise InputError(f"The model has {longest} positions, fewer than --context {context}. Give fewer.")
+    return fixed or context or min(_CONTEXT, longest or _CONTEXT)
 
-    tokens: TokenInputs
-    context: int | None  # as the user gave it
-    source: str
-    notes: Notes
 
-    @property
-    def length(self) -> int:
-        fixed, longest = self.tokens.length, self.tokens.longest
-        if self.context and fixed not in (None, self.context):
-            raise InputError(f"The model takes exactly {fixed} tokens, not {self.context}. Leave out --context.")
-        if self.context and longest and self.context > longest:
-            raise InputError(f"The model has {longest} positions, fewer than --context {self.context}. Give fewer.")
-        return fixed or self.context or min(_CONTEXT, longest or _CONTEXT)
+def cut(
+    stream: Iterable[Array], request: Request, length: int, source: str, notes: Notes, special: Special = ([], [])
+) -> Iterator[Chunk]:
+    """Cut a stream of ids into samples that do not overlap. Each has the `special` ids around its part of the stream."""
+    tokens, (before, after) = request.signature.tokens, special
+    assert tokens
+    step, rest, count = length - len(before) - len(after), np.zeros(0, np.int64), 0
+    if step < 1:
+        raise InputError(f"{length} tokens leave no room beside the special ones. Give a larger --context.")
 
-    def chunks(
-        self, stream: Iterable[Array], size: int, before: Sequence[int] = (), after: Sequence[int] = ()
-    ) -> Iterator[Chunk]:
-        """Yield up to `size` samples at a time. Each has the ids `before` and `after` its part of the stream."""
-        step, rest, count = self.length - len(before) - len(after), np.zeros(0, np.int64), 0
-        if step < 1:
-            raise InputError(f"{self.length} tokens leave no room beside the special ones. Give a larger --context.")
+    def framed(rows: Array) -> Chunk:
+        start, end = (np.tile(np.array(ids, np.int64), (len(rows), 1)) for ids in (before, after))
+        return Chunk({tokens.ids: np.hstack([start, rows, end])})
 
-        def framed(rows: Array) -> Chunk:
-            start, end = (np.tile(np.array(ids, np.int64), (len(rows), 1)) for ids in (before, after))
-            return Chunk({self.tokens.ids: np.hstack([start, rows, end])})
-
-        for ids in stream:
-            rest = np.concatenate([rest, ids.astype(np.int64)])
-            while len(rest) >= size * step:
-                yield framed(rest[: size * step].reshape(size, step))
-                rest, count = rest[size * step :], count + size
-        whole, left = divmod(len(rest), step)
-        if whole:
-            yield framed(rest[: whole * step].reshape(whole, step))
-        if left and count + whole:
-            self.notes.add(
-                f"The last {left:,} tokens of {self.source} fill no sample of {self.length}, and are left out."
-            )
-        elif left and self.tokens.length:
-            raise InputError(f"{self.source} has {left} tokens, and the model takes {self.length}. Give more text.")
-        elif left:
-            yield framed(rest[None])
+    for ids in stream:
+        rest = np.concatenate([rest, ids.astype(np.int64)])
+        while len(rest) >= request.size * step:
+            yield framed(rest[: request.size * step].reshape(request.size, step))
+            rest, count = rest[request.size * step :], count + request.size
+    whole, left = divmod(len(rest), step)
+    if whole:
+        yield framed(rest[: whole * step].reshape(whole, step))
+    if left and count + whole:
+        notes.add(f"The last {left:,} tokens of {source} fill no sample of {length}, and are left out.")
+    elif left and tokens.length:
+        raise InputError(f"{source} has {left} tokens, and the model takes {length}. Give more text.")
+    elif left:
+        yield framed(rest[None])
 
 
 def open_text(path: Path, options: DataOptions) -> Source:
@@ -113,12 +105,11 @@ def open_text(path: Path, options: DataOptions) -> Source:
                 f"{path} is text, but the model takes {listing(request.signature.inputs)}, and no one of those is token"
                 " ids [samples, tokens]. Give the inputs as arrays, or from a script."
             )
-        tokenizer = load(_find_tokenizer(options, tokens))
-        cutter = Cutter(tokens, options.context, str(path), notes)
-        notes.add(f"{path} is cut into samples of {cutter.length} tokens, with {tokenizer.path}.")
+        tokenizer, length = load(_find_tokenizer(options, tokens)), sample_length(tokens, options.context)
+        notes.add(f"{path} is cut into samples of {length} tokens, with {tokenizer.path}.")
         if (start := next((piece for piece in _pieces(path) if piece.strip()), None)) is not None:
             special = tokenizer.special_tokens(start.strip()[:_OVERLAP])
-            yield from cutter.chunks(tokenizer.stream(_pieces(path)), request.size, *special)
+            yield from cut(tokenizer.stream(_pieces(path)), request, length, str(path), notes, special)
 
     return Source(str(path), chunks, files=[path], notes=notes, is_text=True)
 

@@ -14,8 +14,8 @@ from scipy import stats
 from faqonnx.data.batches import Batch
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.tasks.choice import choose_task
-from faqonnx.evaluation.tasks.detect.bounds import mean_precisions, share_of_boxes
 from faqonnx.evaluation.tasks.detect.boxes import Boxes
+from faqonnx.evaluation.tasks.detect.figures import mean_precisions, share_of_boxes
 from faqonnx.evaluation.tasks.detect.truth import Truth
 from faqonnx.evaluation.tasks.segment import _mean_ious
 from faqonnx.evaluation.tasks.task import Example

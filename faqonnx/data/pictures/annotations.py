@@ -2,36 +2,22 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from faqonnx.base.errors import InputError, blame
 from faqonnx.base.weight import Array
-from faqonnx.data.pictures.boxes import Categories, numbered_names, read_coco, read_yolo, yolo_names
-from faqonnx.data.pictures.folders import all_pictures, class_names, skipped
+from faqonnx.data.pictures.boxes import numbered_names, read_coco, read_yolo, yolo_names
+from faqonnx.data.pictures.folders import Categories, ClassList, Contents, Listing, skipped
 from faqonnx.data.pictures.window import Window
 
 _MASK_SUFFIXES = (".png", ".bmp", ".gif", ".tif", ".tiff")  # JPEG would blur the class numbers
 
 
-@dataclass(frozen=True)
-class Annotated:
-    """Pictures in their order, and a function that reads a picture's label and takes it through its window."""
-
-    files: list[Path]
-    label: Callable[[Path, Window], Any]
-    label_files: list[Path]
-    notes: list[str]
-    categories: Categories | None = None  # of boxes
-
-
-def find_annotations(folder: Path, labels: Path | None, class_list: Path | None) -> Annotated | None:
+def find_annotations(folder: Path, labels: Path | None, class_list: Path | None) -> Listing | None:
     """Use `labels`, or else a folder `labels` or `masks` that lies beside `images`. None if there is no such thing."""
     if labels is not None and not labels.exists():
         raise InputError(f"There are no labels at {labels}. Give a COCO JSON file, or a folder of YOLO files or masks.")
@@ -41,7 +27,8 @@ def find_annotations(folder: Path, labels: Path | None, class_list: Path | None)
     places = [labels] if labels else [place for place in _usual_places(folder) if place.is_dir()]
     if not places:
         return None
-    pictures, notes = all_pictures(folder)
+    contents = Contents.of(folder)
+    pictures, notes = contents.pictures, contents.notes(folder, lambda file: file.suffix.lower() in (".txt", ".json"))
     for place in places:
         if place.is_file():
             return _from_coco(folder, pictures, place, class_list, notes)
@@ -62,9 +49,9 @@ def _usual_places(folder: Path) -> list[Path]:
     return [] if last is None else [Path(*parts[:last], name, *parts[last + 1 :]) for name in ("labels", "masks")]
 
 
-def _from_coco(folder: Path, pictures: list[Path], file: Path, class_list: Path | None, notes: list[str]) -> Annotated:
+def _from_coco(folder: Path, pictures: list[Path], file: Path, class_list: Path | None, notes: list[str]) -> Listing:
     """A picture goes by the listed path that shares the longest ending with its own."""
-    listed, categories = read_coco(file, class_names(class_list) if class_list else None)
+    listed, categories = read_coco(file, ClassList(class_list).lines if class_list else None)
     by_name = defaultdict(list)
     for name in listed:
         by_name[PurePosixPath(name).name].append(name)
@@ -85,12 +72,9 @@ def _from_coco(folder: Path, pictures: list[Path], file: Path, class_list: Path 
     notes = notes + skipped(folder, [picture for picture in pictures if picture not in names], f"not in {file.name}")
     if absent := len(listed) - len(names):
         notes.append(f"{absent:,} of the pictures that {file.name} lists are not in {folder}, and are left out.")
-    return Annotated(
-        files=list(names),
-        label=lambda picture, window: listed[names[picture]].through(window, picture),
-        label_files=[file],
-        notes=notes,
-        categories=categories,
+    boxes = {picture: listed[name] for picture, name in names.items()}
+    return Listing(
+        list(names), notes, lambda each, window: boxes[each].through(window, each), [file], categories=categories
     )
 
 
@@ -101,7 +85,7 @@ def _shared_ending(picture: Path, name: str) -> int:
 
 def _from_folder(
     folder: Path, pictures: list[Path], place: Path, class_list: Path | None, notes: list[str]
-) -> Annotated | None:
+) -> Listing | None:
     root, apart = place.resolve(), not folder.resolve().is_relative_to(place.resolve())
     if apart and root.is_relative_to(folder.resolve()):  # masks among the pictures are no samples
         pictures = [picture for picture in pictures if not picture.parent.resolve().is_relative_to(root)]
@@ -120,12 +104,12 @@ def _from_folder(
         notes = [*notes, f"The boxes are those in {place}" + (f", named by {names_file}." if names_file else ".")]
         if bare := len(pictures) - len(texts):
             notes.append(f"{bare:,} of the {len(pictures):,} pictures have no label file, which means no boxes.")
-        return Annotated(
+        return Listing(
             files=pictures,
             label=lambda picture, window: read_yolo(texts.get(picture)).through(window, picture),
             label_files=[*texts.values(), *filter(None, [names_file])],
             notes=notes,
-            categories=Categories(names, of_model=numbered_names(class_names(class_list) if class_list else [])),
+            categories=Categories(names, of_model=numbered_names(ClassList(class_list).lines)),
         )
     if not (masks := beside(_MASK_SUFFIXES)):
         return None
@@ -135,7 +119,7 @@ def _from_folder(
             raise InputError(f"{place} has no mask for {picture}. Add {picture.stem}.png, or remove the picture.")
         return window.mask(_read_mask(masks[picture], window))
 
-    return Annotated(pictures, mask, list(masks.values()), [*notes, f"The masks are those in {place}."])
+    return Listing(pictures, [*notes, f"The masks are those in {place}."], mask, list(masks.values()))
 
 
 def _read_mask(file: Path, window: Window) -> Array:

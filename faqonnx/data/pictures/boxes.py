@@ -11,20 +11,11 @@ import yaml
 
 from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.weight import Array
-from faqonnx.data.pictures.folders import class_names
+from faqonnx.data.pictures.files import BAD_JSON
+from faqonnx.data.pictures.folders import Categories, ClassList
 from faqonnx.data.pictures.window import Size, Window
 
 _OVERHANG = 0.05  # the share of a picture's side by which a YOLO coordinate may lie outside it
-_BAD_JSON = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
-
-
-@dataclass(frozen=True)
-class Categories:
-    """What the files of a set of boxes say about their class numbers."""
-
-    names: dict[int, str]  # in lower case; empty if the files name none
-    are_ids: bool = False  # COCO's ids only tell classes apart, while YOLO's numbers are places in a list of classes
-    of_model: dict[int, str] = field(default_factory=dict)  # the model's names, if --classes gives them
 
 
 @dataclass(frozen=True)
@@ -111,7 +102,7 @@ def yolo_names(labels: Path) -> tuple[dict[int, str], Path | None]:
                 names = (
                     (yaml.safe_load(file.read_bytes()) or {}).get("names")
                     if file.suffix == ".yaml"
-                    else class_names(file)
+                    else ClassList(file).lines
                 )
                 if names:
                     return numbered_names(names), file
@@ -132,7 +123,7 @@ def read_coco(file: Path, names: list[str] | None = None) -> tuple[dict[str, Lab
         "Give COCO JSON: `images` with id, file_name, width and height, and `annotations` with image_id, category_id"
         " and bbox."
     )
-    with blame(f"Cannot read the labels {file}", remedy, *_BAD_JSON):
+    with blame(f"Cannot read the labels {file}", remedy, *BAD_JSON):
         content = json.loads(file.read_bytes())
         by_picture: dict[Any, list[Any]] = defaultdict(list)
         for annotation in content["annotations"]:

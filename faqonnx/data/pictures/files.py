@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 
 from faqonnx.base.errors import InputError, blame
 
+BAD_JSON = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _NEARLY_WHITE = 240
 
 

@@ -3,18 +3,28 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.tables import read_rows
+from faqonnx.data.pictures.window import Window
 
 _LABEL_HEADINGS = ("label", "labels", "class_id", "target", "class")  # the first that is present counts
 _NUMBER = re.compile(r"[-+]?\d{1,9}(\.\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Categories:
+    """What the files of a set of boxes say about their class numbers."""
+
+    names: dict[int, str]  # in lower case; empty if the files name none
+    are_ids: bool = False  # COCO's ids only tell classes apart, while YOLO's numbers are places in a list of classes
+    of_model: dict[int, str] = field(default_factory=dict)  # the model's names, if --classes gives them
 
 
 @dataclass(frozen=True)
@@ -22,15 +32,16 @@ class Listing:
     """The pictures of a folder in their order, their labels if they have any, and notes on what was skipped."""
 
     files: list[Path]
-    labels: list[int] | None = None
+    notes: list[str]
+    label: Callable[[Path, Window], Any] | None = None  # reads a picture's label, and takes it through its window
+    label_files: Sequence[Path] = ()
     class_folders: int | None = None  # set if their order alone gave the labels
     listed_classes: int | None = None
-    label_error: str | None = None  # why there are no labels; it is an error only for work that needs them
-    notes: Sequence[str] = ()
+    categories: Categories | None = None  # of boxes
 
 
 @dataclass
-class _Contents:
+class Contents:
     """What lies under a folder, in an order that is the same on every system."""
 
     pictures: list[Path] = field(default_factory=list)
@@ -39,7 +50,7 @@ class _Contents:
     repeats: list[Path] = field(default_factory=list)  # links that lead back up, or to a folder that is read already
 
     @classmethod
-    def of(cls, root: Path) -> "_Contents":
+    def of(cls, root: Path) -> "Contents":
         contents = cls()
 
         def visit(folder: Path, seen: set[Path]) -> None:
@@ -61,8 +72,13 @@ class _Contents:
             visit(root, set())
         return contents
 
+    def notes(self, root: Path, is_used: Callable[[Path], bool]) -> list[str]:
+        """Return notes on what was skipped: repeats, and the other files unless they are used."""
+        strays = skipped(root, [file for file in self.others if not is_used(file)], "of no known picture type")
+        return strays + skipped(root, self.repeats, "linked to a folder that is read already")
 
-class _ClassList:
+
+class ClassList:
     """One class a line, in the order of the model's outputs. A line's first word, or the rest of it, names it too."""
 
     def __init__(self, path: Path | None) -> None:
@@ -85,28 +101,25 @@ class _ClassList:
 
 def list_pictures(folder: Path, class_list: Path | None, config: Path | None = None) -> Listing:
     """List a folder's pictures. `config` is the preprocessing's file, which is not noted as skipped if it lies there."""
-    contents = _Contents.of(folder)
+    contents = Contents.of(folder)
     by_name = {file.name.lower(): file for file in contents.others if file.parent == folder}
-    classes, table = _ClassList(class_list or by_name.get("classes.txt")), by_name.get("labels.csv")
+    classes, table = ClassList(class_list or by_name.get("classes.txt")), by_name.get("labels.csv")
     used = {file.parent.resolve() / file.name for file in (classes.path, table, config) if file}
-    strays = [file for file in contents.others if file.parent.resolve() / file.name not in used]
-    notes = skipped(folder, strays, "of no known picture type")
-    notes += skipped(folder, contents.repeats, "linked to a folder that is read already")
+    notes = contents.notes(folder, lambda file: file.parent.resolve() / file.name in used)
     if table:
         labelled, error = _read_labels(table, classes)
         listed = {os.path.normpath(file).casefold() for file in labelled}
         unlisted = [file for file in contents.pictures if os.path.normpath(file).casefold() not in listed]
         notes += skipped(folder, unlisted, f"not in {table.name}")
-        labels = None if error else list(labelled.values())
-        return Listing(list(labelled), labels, listed_classes=classes.count, label_error=error, notes=notes)
-    if broken := [file for file in strays if not file.suffix and not file.exists()]:  # it may have been a class
+        return Listing(list(labelled), notes, _looked_up(labelled, error), listed_classes=classes.count)
+    if broken := [file for file in contents.others if not file.suffix and not file.exists()]:  # it may be a class
         raise InputError(f"{broken[0]} is a link that leads nowhere. Mend or remove it.")
     if not contents.pictures:
         cause = f"{folder} has no samples: it holds no pictures and no test_data_set_N folders."
         raise InputError(" ".join([cause, *notes, "Check the path."]))
     loose = [file for file in contents.pictures if file.parent == folder]
     if len(loose) == len(contents.pictures):
-        return Listing(loose, notes=notes)
+        return Listing(loose, notes)
     if loose:
         raise InputError(
             f"{folder} has pictures both in subfolders and beside them. Sort them all, or add a labels.csv."
@@ -117,28 +130,21 @@ def list_pictures(folder: Path, class_list: Path | None, config: Path | None = N
             for place, entry in enumerate(contents.subfolders)
         }
     except InputError as unknown:
-        return Listing(contents.pictures, label_error=str(unknown), notes=notes)
-    depth = len(folder.parts)
-    return Listing(
-        contents.pictures,
-        labels=[numbers[file.parts[depth]] for file in contents.pictures],
-        class_folders=None if classes.path else len(numbers),
-        listed_classes=classes.count,
-        notes=notes,
-    )
+        return Listing(contents.pictures, notes, _looked_up({}, str(unknown)))
+    label = _looked_up({file: numbers[file.parts[len(folder.parts)]] for file in contents.pictures}, None)
+    class_folders = None if classes.path else len(numbers)
+    return Listing(contents.pictures, notes, label, class_folders=class_folders, listed_classes=classes.count)
 
 
-def all_pictures(folder: Path) -> tuple[list[Path], list[str]]:
-    """List the pictures under a folder whose subfolders are no classes, with notes on what was skipped."""
-    contents = _Contents.of(folder)
-    strays = [file for file in contents.others if file.suffix.lower() not in (".txt", ".json")]
-    notes = skipped(folder, strays, "of no known picture type")
-    return contents.pictures, notes + skipped(folder, contents.repeats, "linked to a folder that is read already")
+def _looked_up(labels: dict[Path, int], error: str | None) -> Callable[[Path, Window], int]:
+    """An `error` in the labels stops only the work that asks for one."""
 
+    def label(picture: Path, _: Window) -> int:
+        if error:
+            raise InputError(error)
+        return labels[picture]
 
-def class_names(class_list: Path) -> list[str]:
-    """Return the lines of a class list, in lower case."""
-    return _ClassList(class_list).lines
+    return label
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -164,21 +170,13 @@ def _is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX")) and name.lower() not in ("thumbs.db", "desktop.ini")
 
 
-@cache
-def _suffixes() -> set[str]:
-    return {suffix for suffix, format in Image.registered_extensions().items() if format in Image.OPEN} - {
-        ".h5",
-        ".hdf",
-        ".eps",
-        ".ps",
-    }
-
-
 def _is_picture(name: str) -> bool:
-    return Path(name).suffix.lower() in _suffixes()
+    """Pillow knows HDF5 and PostScript by name, but cannot decode them alone."""
+    suffix = Path(name).suffix.lower()
+    return Image.registered_extensions().get(suffix) in Image.OPEN and suffix not in (".h5", ".hdf", ".eps", ".ps")
 
 
-def _read_labels(path: Path, classes: _ClassList) -> tuple[dict[Path, int], str | None]:
+def _read_labels(path: Path, classes: ClassList) -> tuple[dict[Path, int], str | None]:
     """Give each listed picture's label, and the first fault in the labels. After a fault only the pictures count."""
     labels: dict[Path, int] = {}
     error = None

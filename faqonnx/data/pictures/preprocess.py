@@ -1,22 +1,19 @@
 """Turning pictures into a model's input."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from faqonnx.base.errors import InputError, blame
-from faqonnx.base.files import PathLike
+from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
 from faqonnx.data.labels import are_whole_numbers
 from faqonnx.data.pictures.files import read_picture
-from faqonnx.data.pictures.processors import Framing, Processor
-from faqonnx.data.pictures.window import Letterbox, Size, Window
+from faqonnx.data.pictures.window import Framing, Letterbox, Size, Window
 from faqonnx.data.signature import Signature
 
 Note = Callable[[str], None]  # takes a sentence on something that was assumed
@@ -37,38 +34,11 @@ class Preprocess:
     resample: Image.Resampling = Image.Resampling.BILINEAR
     bgr: bool = False
     offset: float = 0
-    framing: Framing | None = None  # transformers' steps, in place of size, crop, squash and resample
+    framing: Framing | None = None  # transformers' steps, in place of crop and squash
     frames_all: bool = False  # also a picture that has the model's size already
     letterbox: Letterbox | None = None  # pad the whole picture to the size, in place of any crop
     pad_value: int = 114
     reduce_labels: bool = False  # masks mark unlabelled pixels with 0, and number the classes from 1
-
-    @classmethod
-    def load(cls, source: PathLike) -> "Preprocess":
-        if isinstance(source, str) and source.lower() in PRESETS:
-            return PRESETS[source.lower()]
-        remedy = f"Give {', '.join(PRESETS)}, a timm config.json or a Hugging Face preprocessor_config.json."
-        with blame(
-            f"Cannot use --preprocess {source}",
-            remedy,
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-        ):
-            config = json.loads(Path(source).read_bytes())
-            config = config.get("pretrained_cfg", config)
-            recipe = _from_config(config, str(source))
-            if (
-                not np.isfinite(np.array([*recipe.mean, recipe.rescale], float)).all()
-                or min(*recipe.std, recipe.crop, recipe.rescale) <= 0
-            ):
-                raise ValueError("its deviation, crop and rescale factor must be positive")
-            if max(recipe.mean) > 255 * recipe.rescale:
-                raise ValueError("its mean is above the brightest pixel; divide the mean and the deviation by 255")
-            return recipe
 
     def from_array(self, pictures: Array, signature: Signature, source: str, note: Note) -> Array:
         shape = list(pictures.shape[1:])
@@ -89,8 +59,8 @@ class Preprocess:
 
     def from_files(
         self, files: Sequence[Path], signature: Signature, note: Note
-    ) -> Iterator[tuple[Array, list[Window]]]:
-        """Yield the pictures in order, with their windows: as one array, unless they come out in several sizes."""
+    ) -> Iterator[tuple[Array, list[tuple[Path, Window]]]]:
+        """Yield the pictures in order, with each one's file and window: as one array, unless they come out in several sizes."""
         _, channels, size = self._wanted(signature)
         pictures: list[tuple[Array, Window]] = []
         for file in files:
@@ -101,7 +71,8 @@ class Preprocess:
                 )
         for _, alike in groupby(pictures, lambda picture: picture[0].shape):
             arrays, windows = zip(*alike, strict=True)
-            yield self._normalise(np.stack(arrays), signature), list(windows)
+            own, files = files[: len(arrays)], files[len(arrays) :]
+            yield self._normalise(np.stack(arrays), signature), list(zip(own, windows, strict=True))
 
     def label(self, label: Any) -> Any:
         """Number a mask's classes as the model does, with -1 for pixels that are not judged. Other labels stay as they are."""
@@ -128,9 +99,8 @@ class Preprocess:
         mode = "L" if channels == 1 else "RGB"
         image = image if image.mode == mode else image.convert(mode)
         window = self._window((image.height, image.width), size, source, note)
-        if self.letterbox:
-            return window.picture(image, self.resample, fill=self.pad_value, smooth=False), window
-        return window.picture(image, self.resample), window
+        fill = self.pad_value if self.letterbox else 0
+        return window.picture(image, self.resample, fill=fill, smooth=not self.letterbox), window
 
     def _window(self, original: Size, size: Size | None, source: str, note: Note) -> Window:
         if self.letterbox:
@@ -154,7 +124,7 @@ class Preprocess:
         assert input
         if input.dtype.kind != "f":
             only_padded = self.letterbox and input.dtype == np.uint8 and (set(self.mean), set(self.std)) == ({0}, {1})
-            if self == PRESETS["raw"] or only_padded:
+            if self == RAW or only_padded:
                 pictures = pictures[..., ::-1] if self.bgr else pictures
                 if input.dtype == np.int8:  # the darkest pixel is the lowest code
                     pictures = (pictures.astype(np.int16) - 128).astype(np.int8)
@@ -175,13 +145,7 @@ class Preprocess:
         return planes.transpose(0, 2, 3, 1) if last else planes
 
 
-PRESETS = {
-    "imagenet": Preprocess((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop=0.875),
-    "unit": Preprocess(),
-    "raw": Preprocess(rescale=1),
-    "letterbox": Preprocess(letterbox="center"),
-    "yolox": Preprocess(rescale=1, bgr=True, letterbox="corner"),
-}
+RAW = Preprocess(rescale=1)
 
 
 def _framed(original: Size, framing: Framing, size: Size | None, source: str, note: Note) -> Window:
@@ -198,49 +162,3 @@ def _framed(original: Size, framing: Framing, size: Size | None, source: str, no
             f" {size[0]} x {size[1]}. Give pictures of that size, or a config that resizes to it."
         )
     return window
-
-
-def _from_config(config: dict[str, Any], source: str) -> Preprocess:
-    """`letterbox` and `pad_value` are keys of our own, which either kind of config may have."""
-    place, pad_value = config.pop("letterbox", False), config.pop("pad_value", Preprocess.pad_value)
-    if place and "mean" not in config:
-        config = {"do_rescale": True} | config
-    recipe = _from_timm(config) if "mean" in config else _from_hugging_face(config, source)
-    if not place:
-        return recipe
-    if place not in (True, *get_args(Letterbox)) or pad_value not in range(256):
-        raise ValueError("its letterbox must be center or corner, and its pad_value from 0 to 255")
-    return replace(recipe, letterbox="corner" if place == "corner" else "center", pad_value=int(pad_value))
-
-
-def _from_timm(config: dict[str, Any]) -> Preprocess:
-    if config.get("crop_mode") not in (None, "center", "squash"):
-        raise ValueError(f"its crop_mode {config['crop_mode']} is not implemented")
-    height, width = config["input_size"][-2:] if "input_size" in config else (0, 0)
-    return Preprocess(
-        np.ravel(config["mean"]).tolist(),
-        np.ravel(config["std"]).tolist(),
-        size=(int(height), int(width)) if height and width else None,
-        crop=config.get("crop_pct") or 0.875,
-        squash=config.get("crop_mode") == "squash",
-        resample=Image.Resampling[config.get("interpolation", "bilinear").upper()],
-    )
-
-
-def _from_hugging_face(config: dict[str, Any], source: str) -> Preprocess:
-    processor = Processor.read(config, source)
-    # A config that names no processor and says nothing of sizes leaves them to the model, as `unit` does.
-    sized = processor.name or {"size", "do_resize", "do_center_crop"} & config.keys()
-    framing = processor.framing
-    return Preprocess(
-        mean=processor.mean,
-        std=processor.std,
-        rescale=processor.rescale,
-        offset=processor.offset,
-        size=framing.size,
-        resample=framing.resample,
-        bgr=bool(processor.keys.get("do_flip_channel_order")),
-        framing=framing if sized else None,
-        frames_all=processor.name is not None,
-        reduce_labels=processor.reduces_labels,
-    )

@@ -1,6 +1,6 @@
 """Where a picture lies in the model's input. Its pixels, its boxes and its mask all go through the same window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -62,3 +62,48 @@ class Window:
         result = np.full((*self.size, *array.shape[2:]), fill, array.dtype)
         result[top : top + part.shape[0], left : left + part.shape[1]] = part
         return result
+
+
+@dataclass(frozen=True)
+class Framing:
+    """A resize, to an exact size or by the shorter side, and then a centre crop. Either may be left out."""
+
+    exact: Size | None = None
+    shortest: int | None = None
+    longest: int | None = None  # a limit that overrides `shortest`
+    crop: Size | None = None
+
+    @property
+    def size(self) -> Size | None:
+        """The size of the result, unless it depends on the picture."""
+        return self.crop or self.exact
+
+    def scaled_to(self, size: Size) -> "Framing":
+        """Keep the same share of the picture, at another size. A framing that cannot do so stays as it is."""
+        if self.size is None or self.size == size or not (self.exact or self.shortest):
+            return self
+        height, width = (wanted / own for wanted, own in zip(size, self.size, strict=True))
+        return replace(
+            self,
+            exact=self.exact and (round(self.exact[0] * height), round(self.exact[1] * width)),
+            shortest=self.shortest and round(self.shortest * max(height, width)),
+            longest=self.longest and round(self.longest * max(height, width)),
+            crop=self.crop and size,
+        )
+
+    def window(self, original: Size) -> Window:
+        resized = self.exact or self._in_proportion(*original)
+        size = self.crop or resized
+        return Window(original, resized, size, top=(resized[0] - size[0]) // 2, left=(resized[1] - size[1]) // 2)
+
+    def _in_proportion(self, height: int, width: int) -> Size:
+        if self.shortest is None:
+            return height, width
+        short, long = sorted((height, width))
+        wanted: float = self.shortest
+        if self.longest and long / short * wanted > self.longest:
+            wanted = self.longest * short / long
+        if round(wanted) == short:
+            return height, width
+        short, long = max(round(wanted), 1), int(wanted * long / short)
+        return (long, short) if width < height else (short, long)

@@ -11,7 +11,7 @@ from faqonnx.report.summaries.wording import notes
 
 if TYPE_CHECKING:
     from faqonnx import FaultMap
-    from faqonnx.chip.logs.records import Reading
+    from faqonnx.chip.logs.settings import LogReading
 
 
 def describe_faultmap(chip: "FaultMap") -> Document:
@@ -47,7 +47,7 @@ def describe_faultmap(chip: "FaultMap") -> Document:
     )
 
 
-def _reading_facts(reading: "Reading") -> list[Fact]:
+def _reading_facts(reading: "LogReading") -> list[Fact]:
     address, data = (RADIX_NAMES.get(radix or 0) for radix in (reading.address_radix, reading.data_radix))
     lines = ", ".join(map(str, reading.skipped_lines[:6])) + ", ..." * (reading.rows_skipped > 6)
     rows = [

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx.parser import parse_model
 
 from faqonnx.base.weight import Array
 from faqonnx.data.pictures.window import Size
@@ -67,27 +67,19 @@ def _survivors(found: Boxes, nms_iou: float) -> Array:
 
 @cache
 def _suppression() -> Session:
-    kinds = {
-        "boxes": TensorProto.FLOAT,
-        "scores": TensorProto.FLOAT,
-        "most": TensorProto.INT64,
-        "iou": TensorProto.FLOAT,
-    }
-    graph = helper.make_graph(
-        [helper.make_node("NonMaxSuppression", list(kinds), ["kept"])],
-        "suppression",
-        [helper.make_tensor_value_info(name, kind, None) for name, kind in kinds.items()],
-        [helper.make_tensor_value_info("kept", TensorProto.INT64, None)],
-    )
-    proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    proto = parse_model("""
+        <ir_version: 8, opset_import: ["" : 13]>
+        suppression (float[] boxes, float[] scores, int64[] most, float[] iou) => (int64[] kept)
+            { kept = NonMaxSuppression(boxes, scores, most, iou) }""")
     return Session(Model.load(proto), threads=1)
 
 
-def overlaps(ours: Array, theirs: Array) -> Array:
-    """Return the intersection over union of each of our corners with each of theirs."""
+def overlaps(ours: Array, theirs: Array, crowds: Array | bool = False) -> Array:
+    """Return the intersection over union of each of our corners with each of theirs. With a crowd, it is over ours."""
     a, b = ours.T[:, :, None], theirs.T[:, None, :]
     width, height = (np.maximum(np.minimum(a[i + 2], b[i + 2]) - np.maximum(a[i], b[i]), 0) for i in (0, 1))
-    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - width * height
+    area = (a[2] - a[0]) * (a[3] - a[1])
+    union = np.where(crowds, area, area + (b[2] - b[0]) * (b[3] - b[1]) - width * height)
     return np.asarray(width * height / np.maximum(union, 1e-12))
 
 
@@ -99,9 +91,9 @@ def _overlaps_within_classes(ours: Boxes, theirs: Boxes) -> Array:
     )
 
 
-def _pairs(ours: Boxes, theirs: Boxes, match_iou: float) -> Iterator[tuple[int, int]]:
-    """Yield the places of the boxes that match. Ours choose in turn, the free box that overlaps most."""
-    overlap = _overlaps_within_classes(ours, theirs)
+def pairs(overlap: Array, match_iou: float) -> Iterator[tuple[int, int]]:
+    """Yield the row and column of the boxes that match. The rows choose in turn, the free box that overlaps most."""
+    overlap = overlap.copy()
     for place in np.flatnonzero((overlap >= match_iou).any(1)):
         if overlap[place, partner := overlap[place].argmax()] >= match_iou:
             yield int(place), int(partner)
@@ -111,7 +103,7 @@ def _pairs(ours: Boxes, theirs: Boxes, match_iou: float) -> Iterator[tuple[int, 
 def match(ours: Boxes, theirs: Boxes, match_iou: float) -> tuple[Array, Array]:
     """Tell for each box of either side whether it has a partner."""
     ours_matched, theirs_matched = np.zeros(len(ours.scores), bool), np.zeros(len(theirs.scores), bool)
-    for place, partner in _pairs(ours, theirs, match_iou):
+    for place, partner in pairs(_overlaps_within_classes(ours, theirs), match_iou):
         ours_matched[place] = theirs_matched[partner] = True
     return ours_matched, theirs_matched
 
@@ -119,7 +111,7 @@ def match(ours: Boxes, theirs: Boxes, match_iou: float) -> tuple[Array, Array]:
 def shared_masks(ours: Boxes, theirs: Boxes, masks: tuple[Array, Array], size: Size, match_iou: float) -> int:
     """Count the matching boxes whose masks match too, within the box of `theirs`. `masks` has those of both sides."""
     shared, cells_per_pixel = 0, np.tile(np.divide(masks[1].shape[1:], size)[::-1], 2)
-    for place, partner in _pairs(ours, theirs, match_iou):
+    for place, partner in pairs(_overlaps_within_classes(ours, theirs), match_iou):
         corners = (theirs.corners[partner] * cells_per_pixel).clip(0)
         (left, top), (right, bottom) = corners[:2].astype(int), np.ceil(corners[2:]).astype(int)
         one, other = masks[0][place, top:bottom, left:right], masks[1][partner, top:bottom, left:right]

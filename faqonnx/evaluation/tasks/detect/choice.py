@@ -22,21 +22,19 @@ _NOTHING, _SOMETHING = 0.2, 0.25  # the scores below which most of a dense head'
 _LARGEST_OFFSET = 16  # from an anchor or a cell; boxes in pixels reach further, and may begin outside the picture
 _MOST_QUERIES = 1000  # a head with more boxes than this has not removed its duplicates
 
-Source = Literal["stated", "proved", "guessed"]
-
 
 @dataclass(frozen=True)
-class Choice:
+class KnownHead:
     """A model's layout, and how its head is known."""
 
     layout: Layout
-    source: Source
+    source: Literal["stated", "proved", "guessed"]
     is_settled: bool  # if not, the outputs held no box, and later ones may still rule the head out
 
 
-def choose_head(stated: str | None, evidence: Evidence, outputs: list[Array], pictures: int) -> Choice:
+def choose_head(stated: str | None, evidence: Evidence, outputs: list[Array], pictures: int) -> KnownHead:
     """Raise InputError if the outputs contradict a stated head, and Mismatch if they fit none."""
-    source: Source
+    source: Literal["stated", "proved", "guessed"]
     with np.errstate(all="ignore"):
         if stated:
             layout, source = _stated(Head.named(stated), evidence, outputs, pictures), "stated"
@@ -48,7 +46,7 @@ def choose_head(stated: str | None, evidence: Evidence, outputs: list[Array], pi
             shapes = listing([list(output.shape[1:]) for output in outputs])
             unknown = f"its outputs of {shapes} a sample are not decoded boxes and scores in any known layout"
             raise Mismatch(evidence.unread_columns or unknown)
-        return Choice(layout, source, _finds_something(layout, outputs, pictures))
+        return KnownHead(layout, source, _finds_something(layout, outputs, pictures))
 
 
 def is_detector(evidence: Evidence, outputs: list[Array], pictures: int) -> bool:

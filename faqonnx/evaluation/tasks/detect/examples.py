@@ -34,16 +34,16 @@ class Gallery:
     _first: bytes | None = None
     _worst: list[tuple[int, int]] = field(default_factory=list)
 
-    def thumbnail(self, batch: Batch, row: int, harm: tuple[int, int]) -> Array | None:
-        """`harm` is the number of boxes that are lost, and then the number of all boxes."""
+    def thumbnail(self, batch: Batch, row: int, losses: tuple[int, int]) -> Array | None:
+        """`losses` has the number of boxes that are lost, and then the number of all boxes."""
         if (pictures := pictures_among(batch.inputs.values())) is None:
             return None
         picture = pictures[row]
         if (mark := picture[::7, ::7].tobytes()) == self._first or self._first is None:  # the next model's run begins
             self._first, self._worst = mark, []
-        if len(self._worst) == EXAMPLES and harm <= self._worst[0]:
+        if len(self._worst) == EXAMPLES and losses <= self._worst[0]:
             return None
-        self._worst = sorted([*self._worst, harm])[-EXAMPLES:]
+        self._worst = sorted([*self._worst, losses])[-EXAMPLES:]
         step = -(max(picture.shape) // -_SIDE)
         small = picture[::step, ::step, [0, 0, 0] if picture.shape[2] < 3 else [2, 1, 0] if self.bgr else [0, 1, 2]]
         small = small.astype(np.float32) - small.min()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -47,8 +47,7 @@ class Layout:
     classes: Columns | None = None
     picture: Columns | None = None  # the place in the batch of each box's picture
     count: Columns | None = None  # how many of the rows are boxes
-    coefficients: Columns | None = None  # of each box's mask
-    prototypes: int | None = None  # the place of the output whose planes those coefficients weigh
+    prototypes: int | None = None  # the place of the output whose planes a row's last columns weigh into its mask
     one_list: bool = False  # the boxes of all pictures in a batch are rows of one table
 
     @property
@@ -100,16 +99,25 @@ class Layout:
 
     def masks(self, own: list[Array], rows: Array) -> Array:
         """Return the masks of these rows, as large as the prototypes and not yet cut to their boxes."""
-        assert self.coefficients and self.prototypes is not None
-        return np.tensordot(self.coefficients.of(own)[rows].astype(np.float32), own[self.prototypes][0], 1) > 0
+        assert self.prototypes is not None
+        planes = own[self.prototypes][0]
+        coefficients = self.boxes._replace(start=-len(planes), stop=None).of(own)
+        return np.tensordot(coefficients[rows].astype(np.float32), planes, 1) > 0
 
 
 def lay_out(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Layout:
     """Find the head's values by the outputs' shapes, types and names, or raise Mismatch."""
     if evidence.unread_columns:
         raise Mismatch(evidence.unread_columns)
-    find = {"table": _table, "two tables": _two_tables, "rows": _rows, "lists": _lists}[head.arrangement]
-    layouts = list(find(head, evidence, outputs, pictures))
+    if head.arrangement in ("lists", "two tables"):
+        layouts = list((_lists if head.arrangement == "lists" else _two_tables)(head, evidence, outputs, pictures))
+    else:
+        planes = {place: output.shape[1] for place, output in enumerate(outputs) if output.ndim == 4}
+        layouts = [
+            replace(layout, prototypes=place)
+            for place, coefficients in (planes.items() if head.masks else [(None, 0)])
+            for layout in (_table if head.arrangement == "table" else _rows)(head, evidence, outputs, coefficients)
+        ]
     if not layouts:
         shapes = listing([list(output.shape[1:]) for output in outputs])
         classes = f" for its {len(evidence.classes)} classes" if evidence.classes else ""
@@ -117,15 +125,10 @@ def lay_out(head: Head, evidence: Evidence, outputs: list[Array], pictures: int)
     if any(layout.used != layouts[0].used for layout in layouts):
         raise Mismatch("several of its outputs hold boxes, as if each stride had its own")
     # The scores of four classes have the shape of boxes. transformers gives its logits first, and others their boxes.
-    return layouts[-1 if head.swapped != (head.scoring in ("sigmoid", "softmax")) else 0]
-
-
-def _prototypes(head: Head, outputs: list[Array]) -> Iterator[tuple[int | None, int]]:
-    """Yield the place of each output that can hold the head's mask prototypes, and their number."""
-    if not head.masks:
-        yield None, 0
-    else:
-        yield from ((place, output.shape[1]) for place, output in enumerate(outputs) if output.ndim == 4)
+    layout = layouts[-1 if head.swapped != (head.scoring in ("sigmoid", "softmax")) else 0]
+    boxes = outputs[layout.boxes.output]
+    is_shared = layout.picture is not None or boxes.ndim == 2 or len(boxes) != pictures
+    return replace(layout, one_list=is_shared and "table" not in head.arrangement)
 
 
 def _has_classes(head: Head, evidence: Evidence, scores: int) -> bool:
@@ -136,7 +139,7 @@ def _has_classes(head: Head, evidence: Evidence, scores: int) -> bool:
     )
 
 
-def _table(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Iterator[Layout]:
+def _table(head: Head, evidence: Evidence, outputs: list[Array], coefficients: int) -> Iterator[Layout]:
     if "i" in evidence.parts:
         raise Mismatch("its graph puts class numbers among the scores")
     if re.fullmatch(r".s+\?+", evidence.parts) and not head.masks:
@@ -154,18 +157,11 @@ def _table(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) 
         anchors = evidence.anchors_per_cell(count)
         if (head.form == "grid" and anchors != 1) or (anchors == 3 and head.scoring != "objectness"):
             continue
-        for prototypes, planes in _prototypes(head, outputs):
-            if _has_classes(head, evidence, (end := width - planes) - 4):
-                yield Layout(
-                    head,
-                    boxes=Columns(place, width, 0, 4, transposed),
-                    scores=Columns(place, width, 4, end, transposed),
-                    coefficients=Columns(place, width, end, None, transposed),
-                    prototypes=prototypes,
-                )
+        if _has_classes(head, evidence, (end := width - coefficients) - 4):
+            yield Layout(head, Columns(place, width, 0, 4, transposed), Columns(place, width, 4, end, transposed))
 
 
-def _rows(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Iterator[Layout]:
+def _rows(head: Head, evidence: Evidence, outputs: list[Array], coefficients: int) -> Iterator[Layout]:
     if re.fullmatch(".s", evidence.parts):
         raise Mismatch("its graph puts only scores after each box, and no class")
     order = [{"score": "class", "class": "score"}.get(each, each) if head.swapped else each for each in head.columns]
@@ -177,19 +173,9 @@ def _rows(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -
         count, width = output.shape[-2:]
         if not evidence.chooses and count > _MOST_CHOSEN and evidence.anchors_per_cell(count):
             continue
-        found = {each: Columns(place, width, ends[step], ends[step + 1]) for step, each in enumerate(order)}
-        for prototypes, planes in _prototypes(head, outputs):
-            if width == ends[-1] + planes:
-                yield Layout(
-                    head,
-                    boxes=found["box"],
-                    scores=found["score"],
-                    classes=found["class"],
-                    picture=found.get("picture"),
-                    coefficients=Columns(place, width, ends[-1]),
-                    prototypes=prototypes,
-                    one_list="picture" in found or output.ndim == 2 or len(output) != pictures,
-                )
+        if width == ends[-1] + coefficients:
+            found = {each: Columns(place, width, ends[step], ends[step + 1]) for step, each in enumerate(order)}
+            yield Layout(head, found["box"], found["score"], found["class"], found.get("picture"))
 
 
 def _two_tables(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) -> Iterator[Layout]:
@@ -232,7 +218,6 @@ def _lists(head: Head, evidence: Evidence, outputs: list[Array], pictures: int) 
                 scores=Columns(scores[0], 1) if scores else Columns(place, width, 4),
                 classes=Columns(classes[0], 1) if classes else None,
                 count=Columns(counts[0], 1) if counts else None,
-                one_list=output.ndim == 2 or len(output) != pictures,
             )
 
 

@@ -1,19 +1,15 @@
-"""COCO's mean average precision. pycocotools matches the boxes once, and any resample of the pictures is summed here."""
+"""COCO's mean average precision. The boxes are matched once, and any resample of the pictures is then only summed."""
 
-import io
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from typing import Any
 
 import numpy as np
 
 from faqonnx.base.weight import Array
-from faqonnx.evaluation.tasks.detect.boxes import MOST_RANKED, Boxes
+from faqonnx.evaluation.tasks.detect.boxes import MOST_RANKED, Boxes, overlaps, pairs
 from faqonnx.evaluation.tasks.detect.truth import Truth
 
 _RECALLS = np.linspace(0, 1, 101)
-_OVERLAPS = 10  # 0.5, 0.55 and so on to 0.95
-_AT_A_TIME = 64  # pictures, since pycocotools takes a dict for each box
+_OVERLAPS = np.linspace(0.5, 0.95, 10)
 
 
 class Ranking:
@@ -23,23 +19,14 @@ class Ranking:
         true_classes = np.concatenate([truth.classes[~truth.crowds] for truth in truths])
         known, self._true_classes = np.unique(true_classes, return_inverse=True)
         self._true_pictures = np.repeat(np.arange(len(truths)), [(~truth.crowds).sum() for truth in truths])
-        results = [
-            result
-            for start in range(0, len(truths), _AT_A_TIME)
-            for result in _matched(found, truths, range(start, min(start + _AT_A_TIME, len(truths))), known)
-        ]
-        sizes = [len(result["dtScores"]) for result in results]
-        classes = np.searchsorted(known, np.repeat([result["category_id"] for result in results], sizes))
-        pictures = np.repeat([result["image_id"] for result in results], sizes).astype(int)
-        scores = np.array([score for result in results for score in result["dtScores"]])
-        order = np.lexsort((pictures, -scores, classes))
-        matched, ignored = (
-            np.hstack([np.zeros((_OVERLAPS, 0), bool), *(result[key] > 0 for result in results)])[:, order]
-            for key in ("dtMatches", "dtIgnore")
-        )
+        ranked = [boxes.at(np.flatnonzero(np.isin(boxes.classes[:MOST_RANKED], known))) for boxes in found]
+        classes = np.searchsorted(known, np.concatenate([boxes.classes for boxes in ranked]))
+        pictures = np.repeat(np.arange(len(ranked)), [len(boxes.scores) for boxes in ranked])
+        order = np.lexsort((pictures, -np.concatenate([boxes.scores for boxes in ranked]), classes))
+        matched = np.concatenate(list(map(_matched, ranked, truths)), axis=2)[..., order]
         # Precision peaks only at boxes that match, so the many others need only be counted.
-        self._pictures, self._places = pictures[order], np.flatnonzero(matched.any(0))
-        self._right, self._ignored = (matched & ~ignored)[:, self._places], ignored[:, self._places]
+        self._pictures, self._places = pictures[order], np.flatnonzero(matched.any((0, 1)))
+        self._right, self._ignored = matched[..., self._places]
         self._classes = classes[order][self._places]
         self._first_box = np.searchsorted(classes[order], self._classes)
         self._first_match = np.searchsorted(self._classes, self._classes)
@@ -65,35 +52,12 @@ class Ranking:
         return np.asarray(sums - (sums - counts)[:, self._first_match])
 
 
-def _matched(found: Sequence[Boxes], truths: Sequence[Truth], pictures: range, classes: Array) -> list[dict[str, Any]]:
-    """Return pycocotools' result for each of these pictures and classes that has boxes."""
-    from pycocotools.coco import COCO
-    from pycocotools.cocoeval import COCOeval
-
-    def index(sides: list[tuple[Array, Array, Array]], key: str) -> Any:
-        boxes: list[dict[str, Any]] = []
-        for picture, columns in zip(pictures, sides, strict=True):
-            for (x1, y1, x2, y2), kind, value in zip(*(column.tolist() for column in columns), strict=True):
-                width, height = max(x2 - x1, 0), max(y2 - y1, 0)
-                place = {"id": len(boxes) + 1, "image_id": picture, "category_id": kind}
-                boxes.append(place | {"bbox": [x1, y1, width, height], "area": width * height, key: value})
-        coco = COCO()
-        coco.dataset = {
-            "images": [{"id": picture} for picture in pictures],
-            "categories": [{"id": kind} for kind in classes.tolist()],
-            "annotations": boxes,
-        }
-        coco.createIndex()
-        return coco
-
-    with redirect_stdout(io.StringIO()):
-        ranked = [found[picture].at(slice(MOST_RANKED)) for picture in pictures]
-        labelled = [truths[picture] for picture in pictures]
-        evaluation = COCOeval(
-            index([(truth.corners, truth.classes, truth.crowds) for truth in labelled], "iscrowd"),
-            index([(t.clip(b.corners), b.classes, b.scores) for t, b in zip(labelled, ranked, strict=True)], "score"),
-            "bbox",
-        )
-        evaluation.params.areaRng, evaluation.params.maxDets = [[0, np.inf]], [MOST_RANKED]
-        evaluation.evaluate()
-    return [result for result in evaluation.evalImgs if result and result["dtScores"]]
+def _matched(boxes: Boxes, truth: Truth) -> Array:
+    """Return bool [2, overlaps, boxes]: whether a box has a label of its own, and whether it only lies in a crowd."""
+    overlap = overlaps(truth.clip(boxes.corners), truth.corners, truth.crowds)
+    overlap *= boxes.classes[:, None] == truth.classes
+    single = overlap[:, ~truth.crowds][:, ::-1]  # of two labels that overlap a box equally, COCO takes the later
+    right = np.zeros((len(_OVERLAPS), len(overlap)), bool)
+    for step, least in enumerate(_OVERLAPS):
+        right[step, [place for place, _ in pairs(single, least)]] = True
+    return np.stack([right, ~right & (overlap[:, truth.crowds].max(1, initial=0) >= _OVERLAPS[:, None])])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from faqonnx.base.errors import InputError, listing
 from faqonnx.base.unused import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
-from faqonnx.data.pictures.boxes import Categories
-from faqonnx.data.pictures.preprocess import Preprocess
+from faqonnx.data.labels import object_array
+from faqonnx.data.pictures.folders import Categories
 from faqonnx.data.pictures.window import Size
 from faqonnx.data.signature import Signature, picture_size
 from faqonnx.evaluation.figure import Figure
@@ -30,12 +30,12 @@ _SCORE_THRESHOLD, _NMS_IOU, _MATCH_IOU = 0.25, 0.45, 0.5  # unless the options g
 _LOWEST_SCORE = 0.001  # of a box that mAP ranks, as in Ultralytics' validation
 _LEAST_MAP50 = 0.05  # of a reference that fits its labels
 _FAR = 0.5  # box F1
-_FEWEST_TELLING = 5  # boxes; a detector may see one or two in noise
+_FEWEST_BOXES = 5  # to compare by; a detector may see one or two in noise
 _OWN_METRIC = "Judge it by a function of your own: --metric script.py:function."
 _MASKS_UNJUDGED = "the limits judge only the boxes, and not the masks. Add --require 'mask_f1>=0.85', with --reference"
 
 
-class Reading(NamedTuple):
+class Detections(NamedTuple):
     """Each picture's boxes. Until the head is settled, the outputs themselves are kept in their place."""
 
     found: list[Boxes]
@@ -55,15 +55,14 @@ class Detection(Task):
         self._threshold = self._given.score_threshold or _SCORE_THRESHOLD
         self._match_iou = self._given.match_iou or _MATCH_IOU
         self._fixed_batch = 1 if example.batch.whole else Signature.of(example.model).fixed_batch or 1
-        origin = example.dataset.origin if example.dataset else None
-        self._gallery = Gallery(bgr=bool(origin and origin[1].preprocess and Preprocess.load(origin[1].preprocess).bgr))
+        source = example.dataset and example.dataset.source
+        self._gallery = Gallery(bgr=bool(source and source.bgr))
         self._judges_data = example.dataset is not None and not example.options.metric
-        categories = (example.dataset and example.dataset.source.categories) or Categories({})
+        categories = (source and source.categories) or Categories({})
         if self._given.label_numbering and categories.of_model:
             raise InputError("--classes and --label-numbering both say how the labels are numbered. Give only one.")
         self._categories = replace(categories, of_model=categories.of_model or self._evidence.classes)
         self._has_data = example.dataset is not None
-        self._by_labels: tuple[Array, list[Figure], str] | None = None  # the latest, which a gate asks for twice
         self._choose(list(example.outputs.values()), example.batch.samples)
 
     @classmethod
@@ -71,12 +70,12 @@ class Detection(Task):
         outputs = list(example.outputs.values())
         return bool(example.options.head) or is_detector(Evidence.of(example), outputs, example.batch.samples)
 
-    def read(self, batch: Batch, outputs: Outputs) -> Reading:
+    def read(self, batch: Batch, outputs: Outputs) -> Detections:
         if not self._choice.is_settled:
-            return Reading([], [], list(outputs.values()))
+            return Detections([], [], list(outputs.values()))
         return self._decode(list(outputs.values()), batch.samples, _size_of(batch))
 
-    def measure(self, batch: Batch, ours: Reading, reference: Reading | None) -> dict[str, Array]:
+    def measure(self, batch: Batch, ours: Detections, reference: Detections | None) -> dict[str, Array]:
         if reference is None:
             require_unused(self._given, only=("score_threshold", "match_iou"), because="there is no --reference")
         if batch.labels is None and self._has_data:
@@ -87,13 +86,13 @@ class Detection(Task):
         if reference and reference.outputs:
             reference = self._decode(reference.outputs, batch.samples, size)
         if batch.labels is not None:
-            measured["truth"] = _objects([Truth.of(label, size, self.data_name) for label in batch.labels])
-            measured["boxes"] = _objects(ours.found)
-            measured |= {"reference boxes": _objects(reference.found)} if reference else {}
+            measured["truth"] = object_array([Truth.of(label, size, self.data_name) for label in batch.labels])
+            measured["boxes"] = object_array(ours.found)
+            measured |= {"reference boxes": object_array(reference.found)} if reference else {}
         if reference:
             pairs = list(zip(ours.found, reference.found, strict=True))
             counts, examples = zip(*(self._compare(batch, row, *pair) for row, pair in enumerate(pairs)), strict=True)
-            measured |= {"counts": np.array(counts), "example": _objects(list(examples))}
+            measured |= {"counts": np.array(counts), "example": object_array(list(examples))}
             measured["soft"] = np.array([soft_match(*pair) for pair in pairs])
             measured["masks"] = np.zeros(batch.samples, int)
             for row, masks in enumerate(zip(ours.masks, reference.masks, strict=True)):
@@ -104,18 +103,18 @@ class Detection(Task):
     def figures(self, measurements: Measurements) -> list[Figure]:
         if self._judges_data:  # a conversion goes on, since its probes need show no box
             self._require_boxes(measurements)
-        head, options = self._layout.head, replace(self._given, match_iou=self._match_iou)
+        head = self._layout.head
         by_labels, doubt = self._against_labels(measurements)
         if self._choice.source == "guessed":
             guess = f"the head is a guess from the outputs' values: {head}. If that is right, add --head {head.name}"
             doubt = f"{guess}. Also, {doubt}" if doubt else guess
         counts = measurements.get("counts", np.zeros((0, 3), int))
-        figures = [*against_reference(counts, options), *by_labels]
+        figures = [*against_reference(counts, self._match_iou), *by_labels]
         if not head.masks:
             return [replace(figure, guess=doubt) for figure in figures]
         figures = [replace(figure, guess=doubt, blind_spot=_MASKS_UNJUDGED) for figure in figures]
         if counts[:, 2].any():
-            f1 = against_reference(np.column_stack([measurements["masks"], counts[:, 1:]]), options)[0]
+            f1 = against_reference(np.column_stack([measurements["masks"], counts[:, 1:]]), self._match_iou)[0]
             meaning = f"As box F1, but a box is shared only if its mask overlaps the original's by {MASK_IOU:g} too."
             figures.append(
                 replace(f1, name="mask_f1", label="Mask F1", title="mask F1", meaning=meaning, blind_spot="")
@@ -127,8 +126,8 @@ class Detection(Task):
         shared, total = measurements["soft"].sum(0)
         return Closeness(
             score=float(shared / total) if total else 1.0,
-            far=bool(theirs >= _FEWEST_TELLING and 2 * matched < _FAR * (ours + theirs)),
-            telling=bool(theirs >= _FEWEST_TELLING),
+            far=bool(theirs >= _FEWEST_BOXES and 2 * matched < _FAR * (ours + theirs)),
+            telling=bool(theirs >= _FEWEST_BOXES),
         )
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
@@ -155,11 +154,7 @@ class Detection(Task):
     def examples(self, measurements: Measurements) -> list[BoxExample]:
         """The pictures that lost most boxes, or else that have most. There are none without a reference."""
         made = [replace(each, sample=place) for place, each in enumerate(measurements.get("example", ())) if each]
-        return sorted(made, key=lambda each: _harm(each.kept, each.true), reverse=True)[:EXAMPLES]
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Figures hold functions, so a worker makes them again."""
-        return vars(self) | {"_by_labels": None}
+        return sorted(made, key=lambda each: _losses(each.kept, each.true), reverse=True)[:EXAMPLES]
 
     def _require_boxes(self, measurements: Measurements) -> None:
         if "counts" in measurements and not measurements["counts"][:, 2].any():
@@ -197,24 +192,24 @@ class Detection(Task):
             except Mismatch as reason:
                 raise InputError(f"The model is a detector, but {reason}. {_OWN_METRIC}") from reason
 
-    def _decode(self, outputs: list[Array], pictures: int, size: Size, *, counting_only: bool = False) -> Reading:
-        reading = Reading([], [], [])
+    def _decode(self, outputs: list[Array], pictures: int, size: Size, *, counting_only: bool = False) -> Detections:
+        decoded = Detections([], [], [])
         floor = self._threshold if counting_only else min(_LOWEST_SCORE, self._threshold)
         with np.errstate(all="ignore"):
             for picture, own in enumerate(self._layout.by_picture(outputs, pictures)):
                 candidates, rows = self._layout.candidates(own, picture, size, floor)
                 boxes, places = best_boxes(candidates, nms_iou=self._nms_iou, threshold=self._threshold)
-                reading.found.append(boxes)
+                decoded.found.append(boxes)
                 if self._layout.head.masks and not counting_only:
-                    reading.masks.append(self._layout.masks(own, rows[places[boxes.scores >= self._threshold]]))
-        return reading
+                    decoded.masks.append(self._layout.masks(own, rows[places[boxes.scores >= self._threshold]]))
+        return decoded
 
     def _compare(self, batch: Batch, row: int, ours: Boxes, theirs: Boxes) -> tuple[list[int], BoxExample | None]:
         """Count the boxes that match, the model's and the original's."""
         ours, theirs = ours.above(self._threshold), theirs.above(self._threshold)
         true, kept = match(ours, theirs, self._match_iou)
         example = None
-        if (picture := self._gallery.thumbnail(batch, row, _harm(kept, true))) is not None:
+        if (picture := self._gallery.thumbnail(batch, row, _losses(kept, true))) is not None:
             example = BoxExample(picture, _size_of(batch), sample=0, original=theirs, model=ours, kept=kept, true=true)
         return [int(kept.sum()), len(true), len(kept)], example
 
@@ -222,21 +217,19 @@ class Detection(Task):
         """Return the figures, and any doubt about the labels' classes."""
         if (labels := measurements.get("truth")) is None:
             return [], ""
-        if self._by_labels is None or self._by_labels[0] is not labels:
-            if all(truth.crowds.all() for truth in labels):
-                raise InputError(f"The labels of {self.data_name} hold no box. Give pictures that show something.")
-            ours, theirs = list(measurements["boxes"]), list(measurements.get("reference boxes", ()))
-            sure, head = [boxes.above(self._threshold) for boxes in theirs or ours], self._layout.head
-            if fit_only_transposed(list(labels), sure):
-                raise InputError(
-                    f"The boxes fit the labels of {self.data_name} only with x and y exchanged."
-                    f" Give --head {head.name}-{'xy' if head.y_first else 'yx'}."
-                )
-            truths, doubt = in_models_classes(list(labels), sure, self._categories, self._given.label_numbering)
-            if doubt and (note := f"These figures pass no model, since {doubt}.") not in self.notes:
-                self.notes.append(note)
-            self._by_labels = labels, against_labels(truths, ours, theirs), doubt
-        return self._by_labels[1:]
+        if all(truth.crowds.all() for truth in labels):
+            raise InputError(f"The labels of {self.data_name} hold no box. Give pictures that show something.")
+        ours, theirs = list(measurements["boxes"]), list(measurements.get("reference boxes", ()))
+        sure, head = [boxes.above(self._threshold) for boxes in theirs or ours], self._layout.head
+        if fit_only_transposed(list(labels), sure):
+            raise InputError(
+                f"The boxes fit the labels of {self.data_name} only with x and y exchanged."
+                f" Give --head {head.name}-{'xy' if head.y_first else 'yx'}."
+            )
+        truths, doubt = in_models_classes(list(labels), sure, self._categories, self._given.label_numbering)
+        if doubt and (note := f"These figures pass no model, since {doubt}.") not in self.notes:
+            self.notes.append(note)
+        return against_labels(truths, ours, theirs), doubt
 
 
 class UnreadDetector(Unclear):
@@ -272,13 +265,9 @@ def detection_task(example: Example) -> Callable[[Example], Task]:
     return Detection
 
 
-def _harm(kept: Array, true: Array) -> tuple[int, int]:
+def _losses(kept: Array, true: Array) -> tuple[int, int]:
     return int((~kept).sum()), len(kept) + len(true)
 
 
 def _size_of(batch: Batch) -> Size:
     return picture_size(batch.inputs.values()) or (1, 1)
-
-
-def _objects(entries: list[Any]) -> Array:
-    return np.fromiter(entries, object, len(entries))

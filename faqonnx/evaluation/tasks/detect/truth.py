@@ -10,14 +10,12 @@ import numpy as np
 from faqonnx.base.errors import blame, listing
 from faqonnx.base.weight import Array
 from faqonnx.data.labels import are_whole_numbers
-from faqonnx.data.pictures.boxes import Categories
+from faqonnx.data.pictures.folders import Categories
 from faqonnx.data.pictures.window import Size
 from faqonnx.evaluation.options import LabelNumbering
 from faqonnx.evaluation.tasks.detect.boxes import Boxes, overlaps
 
-_COCO_IDS = np.setdiff1d(
-    np.arange(1, 91), [12, 26, 29, 30, 45, 66, 68, 69, 71, 83]
-)  # of the 80 classes that are in use
+_COCO_IDS = np.setdiff1d(np.arange(1, 91), [12, 26, 29, 30, 45, 66, 68, 69, 71, 83])  # the 80 that are in use
 _CLEAR_LEAD = 2  # another reading of the labels must fit so many times better than the usual one
 _FEWEST_CONFUSED = 3  # boxes; a rare class may be mistaken once or twice
 _IN_WORDS = {

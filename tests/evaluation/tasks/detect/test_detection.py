@@ -18,12 +18,12 @@ from faqonnx.data.batches import Batch
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
 from faqonnx.evaluation.tasks.choice import choose_task
-from faqonnx.evaluation.tasks.detect.bounds import share_of_boxes
 from faqonnx.evaluation.tasks.detect.boxes import Boxes
+from faqonnx.evaluation.tasks.detect.figures import share_of_boxes
 from faqonnx.evaluation.tasks.detect.precision import Ranking
 from faqonnx.evaluation.tasks.detect.truth import Truth
 from faqonnx.evaluation.tasks.task import Example
-from faqonnx.report.plots.boxes import boxes_figure
+from faqonnx.report.plots.boxes import boxes_plot
 
 CORNERS = np.array([[4, 6, 20, 30], [30, 8, 60, 24], [24, 40, 44, 62]], np.float32)
 CLASSES, SCORES = np.array([0, 2, 1]), np.array([0.9, 0.7, 0.5], np.float32)
@@ -150,7 +150,7 @@ def test_lost_added_and_renamed_boxes_are_counted_and_drawn():
     assert scores.values == pytest.approx({"box_f1": 18 / 23, "box_recall": 9 / 12, "box_precision": 9 / 11})
     assert scores.task.changed({"a": ours}, {"a": theirs[0]}).tolist() == [True, True, True, False]
     assert [each.sample for each in scores.task.examples(scores.measurements)] == [0, 1, 2]
-    assert boxes_figure(scores).axes[1].get_title("left") == "On the chip: 1 kept, 2 lost, 0 added"
+    assert boxes_plot(scores).axes[1].get_title("left") == "On the chip: 1 kept, 2 lost, 0 added"
 
 
 def test_closeness_tells_apart_models_that_keep_every_box():
