@@ -15,6 +15,7 @@ from faqonnx.data.labels import object_array
 from faqonnx.data.pictures.folders import Categories
 from faqonnx.data.pictures.window import Size
 from faqonnx.data.signature import Signature, picture_size
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.evaluation.figure import Figure
 from faqonnx.evaluation.tasks.detect.boxes import MASK_IOU, Boxes, best_boxes, match, shared_masks, soft_match
 from faqonnx.evaluation.tasks.detect.choice import choose_head, is_detector
@@ -23,7 +24,7 @@ from faqonnx.evaluation.tasks.detect.examples import EXAMPLES, BoxExample, Galle
 from faqonnx.evaluation.tasks.detect.figures import against_labels, against_reference
 from faqonnx.evaluation.tasks.detect.layout import Layout, Mismatch
 from faqonnx.evaluation.tasks.detect.truth import Truth, fit_only_transposed, in_models_classes
-from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
+from faqonnx.evaluation.tasks.task import Example, Measurements, Outputs, Task
 from faqonnx.evaluation.tasks.unclear import Unclear
 
 _SCORE_THRESHOLD, _NMS_IOU, _MATCH_IOU = 0.25, 0.45, 0.5  # unless the options give others
@@ -91,7 +92,7 @@ class Detection(Task):
             measured |= {"reference boxes": object_array(reference.found)} if reference else {}
         if reference:
             pairs = list(zip(ours.found, reference.found, strict=True))
-            counts, examples = zip(*(self._compare(batch, row, *pair) for row, pair in enumerate(pairs)), strict=True)
+            counts, examples = zip(*(self._counted(batch, row, *pair) for row, pair in enumerate(pairs)), strict=True)
             measured |= {"counts": np.array(counts), "example": object_array(list(examples))}
             measured["soft"] = np.array([soft_match(*pair) for pair in pairs])
             measured["masks"] = np.zeros(batch.samples, int)
@@ -121,13 +122,13 @@ class Detection(Task):
             )
         return figures
 
-    def closeness(self, measurements: Measurements) -> Closeness:
+    def compare(self, measurements: Measurements) -> Comparison:
         matched, ours, theirs = measurements["counts"].sum(0)
         shared, total = measurements["soft"].sum(0)
-        return Closeness(
+        return Comparison(
             score=float(shared / total) if total else 1.0,
-            far=bool(theirs >= _FEWEST_BOXES and 2 * matched < _FAR * (ours + theirs)),
-            telling=bool(theirs >= _FEWEST_BOXES),
+            is_far=bool(theirs >= _FEWEST_BOXES and 2 * matched < _FAR * (ours + theirs)),
+            is_conclusive=bool(theirs >= _FEWEST_BOXES),
         )
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
@@ -204,7 +205,7 @@ class Detection(Task):
                     decoded.masks.append(self._layout.masks(own, rows[places[boxes.scores >= self._threshold]]))
         return decoded
 
-    def _compare(self, batch: Batch, row: int, ours: Boxes, theirs: Boxes) -> tuple[list[int], BoxExample | None]:
+    def _counted(self, batch: Batch, row: int, ours: Boxes, theirs: Boxes) -> tuple[list[int], BoxExample | None]:
         """Count the boxes that match, the model's and the original's."""
         ours, theirs = ours.above(self._threshold), theirs.above(self._threshold)
         true, kept = match(ours, theirs, self._match_iou)
@@ -236,24 +237,20 @@ class UnreadDetector(Unclear):
     """A detector whose boxes cannot be read. Only the user's own metric can judge it."""
 
     def __init__(self, example: Example, cause: Mismatch) -> None:
-        super().__init__(example)
+        super().__init__(example, f"the model seems to be a detector, and {cause}. Give your own --metric")
         if example.dataset is not None and not example.options.metric:  # a conversion needs no verdict, and goes on
             raise InputError(f"The model seems to be a detector, but {cause}. {_OWN_METRIC}")
         unused = ("score_threshold", "nms_iou", "match_iou", "label_numbering")
         require_unused(example.options, only=unused, because="the model's boxes cannot be read")
-        self.doubt = f"the model seems to be a detector, and {cause}. Give your own --metric"
-        self.notes[:] = (
-            [] if example.options.metric else [f"The outputs are compared only as numbers, since {self.doubt}."]
-        )
         self._shapes_vary = Evidence.of(example).has_nms
 
     def measure(self, batch: Batch, ours: list[Array], reference: list[Array] | None) -> dict[str, Array]:
         return super().measure(batch, ours, None if self._shapes_vary else reference)
 
-    def closeness(self, measurements: Measurements) -> Closeness:
+    def compare(self, measurements: Measurements) -> Comparison:
         if self._shapes_vary:
-            return Closeness(score=0, far=False, telling=False)
-        return replace(super().closeness(measurements), telling=False)
+            return Comparison(score=0, is_far=False, is_conclusive=False)
+        return replace(super().compare(measurements), is_conclusive=False)
 
 
 def detection_task(example: Example) -> Callable[[Example], Task]:

@@ -122,7 +122,7 @@ def test_a_ruined_model_keeps_no_box(head, value):
     theirs = repeated(HEADS[head])
     scores = scores_of([np.full_like(output, value) for output in theirs], theirs, task=TOLD.get(head))
     assert scores.values["box_f1"] == 0
-    assert scores.task.closeness(scores.measurements).far
+    assert scores.task.compare(scores.measurements).is_far
 
 
 def test_a_layout_is_learned_from_the_first_picture_that_has_boxes():
@@ -156,7 +156,7 @@ def test_lost_added_and_renamed_boxes_are_counted_and_drawn():
 def test_closeness_tells_apart_models_that_keep_every_box():
     theirs = repeated(HEADS["end to end"])
     sides = [scores_of([theirs[0] + np.float32([shift] * 4 + [0, 0])], theirs) for shift in (0, 0.1, 0.2)]
-    exact, near, further = (each.task.closeness(each.measurements).score for each in sides)
+    exact, near, further = (each.task.compare(each.measurements).score for each in sides)
     assert exact == pytest.approx(1) and exact > near > further
 
 
@@ -208,7 +208,7 @@ def test_letters_and_masks_are_not_taken_for_boxes():
 
 def test_an_original_with_nothing_to_lose_judges_nothing():
     empty = scores_of(*[repeated([dense(3 * len(CELLS), objectness=True, found=0)])] * 2)
-    assert not empty.task.closeness(empty.measurements).telling and not empty.figures
+    assert not empty.task.compare(empty.measurements).is_conclusive and not empty.figures
     with pytest.raises(InputError, match="finds no box"):
         model, pixels = replaying(*repeated([dense(3 * len(CELLS), objectness=True, found=0)]))
         faqonnx.evaluate(model, pixels, reference=model)
