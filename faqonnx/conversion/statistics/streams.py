@@ -83,7 +83,7 @@ class Streams:
 
     def __init__(self, draft: Draft, scope: Scope) -> None:
         teacher = list(Scope(draft.original.teacher).scopes())[list(draft.network.scope.scopes()).index(scope)]
-        self._draft, feeds = draft, batches_for(teacher, draft.original.samples(draft.method))
+        self._draft, feeds = draft, batches_for(teacher, draft.statistics.batches)
         self._original, self._converted = LayerRunner(teacher, feeds), LayerRunner(scope, feeds)
         self._batches, layers = len(feeds), [layer for layer in draft.network.layers if layer.scope is scope]
         self._places = {layer.node.output[0]: place for place, layer in enumerate(layers)}
@@ -102,27 +102,29 @@ class Streams:
     def sample(self, layer: Layer, skip: TensorNames | None, rows: int | None = None) -> Sample:
         """Take about so many of the layer's output positions, which are the same for every chip, or else all."""
         self._converted.scope = layer.scope  # writing an earlier layer may have added nodes
-        original, also = self._draft.original, skip
+        statistics, also = self._draft.statistics, skip
         count = -(-(rows or 0) // self._batches)
         if not rows:
             pick = partial(all_positions, layer)
         elif not skip and (pooling := self._useful_pooling(layer)):
             pick, also = partial(positions_before_pooling, layer, pooling, count), pooling.source
         else:  # a raw signal may be all fine detail
-            smooths = self._ends_in_pooling and layer.name not in original.prior(self._draft.method).on_raw_input
+            smooths = self._ends_in_pooling and layer.name not in statistics.prior.on_raw_input
             pick = partial(some_windows, layer, count, smooths=smooths)
 
         def take(runner: LayerRunner) -> list[Seen]:
             return in_threads(lambda job: pick(*job), enumerate(runner.inputs_of(layer, also)))
 
-        theirs = original.seen.get((layer.name, also, count)) or take(self._original)
+        theirs = statistics.seen.get((layer.name, also, count)) or take(self._original)
         if rows:
-            original.seen.offer((layer.name, also, count), theirs)
+            statistics.seen.offer((layer.name, also, count), theirs)
         order = self._draft.orders.get(layer.name)
         return Sample(layer, take(self._converted), theirs, (order.channels, order.filters) if order else ())
 
     def _useful_pooling(self, layer: Layer) -> Pooling | None:
         """The pooling before a layer that has too few samples, unless an earlier head on it has used its map up."""
-        if layer.weight.inputs <= _SCARCE * self._draft.original.sample_count or not (pooling := Pooling.before(layer)):
+        if layer.weight.inputs <= _SCARCE * self._draft.statistics.sample_count or not (
+            pooling := Pooling.before(layer)
+        ):
             return None
         return None if any(each.has_dropped(pooling.source) for each in (self._original, self._converted)) else pooling

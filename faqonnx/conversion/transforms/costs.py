@@ -7,7 +7,7 @@ import numpy as np
 
 from faqonnx.base.threads import in_threads
 from faqonnx.base.weight import Array, blocks
-from faqonnx.chip.cells.protocol import Cells, FaultPatterns, code_columns
+from faqonnx.chip.cells.protocol import Cells, RoundingCosts, code_columns
 from faqonnx.conversion.statistics.moments import eigen, principal_factors
 from faqonnx.conversion.transforms.importance import Importance
 from faqonnx.graph.channels.renumber import Renumbering, pick, positions
@@ -24,22 +24,22 @@ class Costs:
     importance: Importance
 
     @cached_property
-    def _factors(self) -> tuple[Array, Array, FaultPatterns]:
+    def _factors(self) -> tuple[Array, Array, RoundingCosts]:
         """A few features of each code and of each fault pattern, whose dot product is close to the squared error.
 
         The cost of every pairing of filters and cells is then one matrix product.
         """
         rounding = self.cells.rounding_costs()
-        patterns, errors = rounding.patterns, rounding.squared_errors
+        errors = rounding.squared_errors
         sample = code_columns(self.layer.codes()[:: max(self.layer.weight.size >> 16, 1)], errors.shape[1])
         counts = np.bincount(sample.ravel(), minlength=errors.shape[1])
         code_share = np.sqrt(counts / sample.size + 1e-5).astype(np.float32)
         weighted = errors * code_share
-        common = weighted * np.sqrt(np.bincount(patterns.numbers.ravel()), dtype=np.float32)[:, None]
+        common = weighted * np.sqrt(np.bincount(rounding.numbers.ravel()), dtype=np.float32)[:, None]
         # Short filters have no law of large numbers to hide a rough fit, and are cheap to fit closely.
         rank = 32 if self.layer.weight.size <= 1 << 12 else 8 if self.layer.weight.size <= 1 << 15 else 4
         basis = np.linalg.qr(eigen(principal_factors(common, rank + 4))[0][:, -rank:])[0]
-        return basis / code_share[:, None], weighted @ basis, patterns
+        return basis / code_share[:, None], weighted @ basis, rounding
 
     def add_to(self, totals: list[Array], parts: list[Array], renumbering: Renumbering, on_inputs: bool) -> None:
         """Add this layer's costs to each part's matrix. The channels are its filters, or its inputs if `on_inputs`."""
@@ -48,8 +48,8 @@ class Costs:
         codes, patterns = self.layer.codes(), faults.numbers
         # Per side: what is at each place now, its importance, and the place's index in the tile of patterns.
         sides = [
-            (renumbering.filters(weight), self.importance.filters, faults.filter_index),
-            (renumbering.inputs(weight), self.importance.inputs, faults.input_index),
+            (renumbering.filters(weight), self.importance.filters, faults.tile.filter_index),
+            (renumbering.inputs(weight), self.importance.inputs, faults.tile.input_index),
         ]
         if on_inputs:
             codes, patterns, sides = codes.T, patterns.T, sides[::-1]

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -51,7 +52,12 @@ def test_the_solver_closes_most_of_the_gap_between_rounding_and_the_optimum():
 
     best = []
     for filter, target in enumerate(targets):
-        valid = (cells.select(np.full(len(every), filter)).read_back(every) == every).all(1)
+        valid = (
+            replace(
+                cells, tile=replace(cells.tile, filter_index=cells.tile.filter_index[np.full(len(every), filter)])
+            ).read_back(every)
+            == every
+        ).all(1)
         best.append(loss(every[valid], target).min())
     ours, rounded = loss(codes, targets), loss(cells.nearest(targets.astype(np.int8)), targets)
     assert (ours <= rounded + 1e-4).all()
