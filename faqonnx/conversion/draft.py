@@ -42,7 +42,7 @@ class Draft:
     # Protobuf keeps every version of a tensor in memory, so each is best written just once. `change_codes` therefore
     # leaves a layer's stored codes as they are, and puts here how they are to be changed.
     pending: dict[str, Callable[[Array], Array]] = field(default_factory=dict)
-    orders: dict[str, Order] = field(default_factory=dict)
+    orders: dict[str, Order] = field(default_factory=dict)  # in which `reorder` has put each layer
     fixed_scales: set[str] = field(default_factory=set)  # layers that must keep their scales
     channels_moved: int = 0
 
@@ -61,11 +61,11 @@ class Draft:
         return self.plan.statistics
 
     def keeps_scales(self, layer: Layer) -> bool:
-        return "scales" in self.original.options.kept or layer.name in self.fixed_scales
+        return "scales" in self.original.options.keep or layer.name in self.fixed_scales
 
     def affine(self, layer: Layer) -> Affine:
         """The layer's bias and its filters' scales, as far as they may change."""
-        return Affine.of(layer, keep_bias="bias" in self.original.options.kept, keep_scales=self.keeps_scales(layer))
+        return Affine.of(layer, keep_bias="bias" in self.original.options.keep, keep_scales=self.keeps_scales(layer))
 
     def codes(self, layer: Layer) -> Array:
         """The layer's codes after the transforms."""
@@ -75,13 +75,6 @@ class Draft:
         """Change a layer's codes, after whatever earlier transforms did to them."""
         earlier = self.pending.get(layer.name)
         self.pending[layer.name] = change if earlier is None else lambda codes: change(earlier(codes))
-
-    def reorder(self, layer: Layer, order: Order) -> None:
-        """Record that a transform has put the layer's filters and inputs in this order, after any earlier one."""
-        earlier = self.orders.get(layer.name)
-        self.orders[layer.name] = (
-            Order(*(old[new] for old, new in zip(earlier, order, strict=True))) if earlier else order
-        )
 
     def floats(self, layer: Layer) -> Array | None:
         """The float weights that the layer was quantized from, in its present order, if they are at hand."""

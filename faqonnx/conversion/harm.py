@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from faqonnx.conversion.draft import Draft
 from faqonnx.conversion.methods.plan import Plan
 from faqonnx.conversion.original import Original
 from faqonnx.conversion.widening import widened_for
-from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.rewrite import write_codes
 
 _BUDGET = re.compile(r"(\d+(?:\.\d+)?) *(%|b|bytes?|[kmg]i?b?)?", re.IGNORECASE)
@@ -39,12 +37,10 @@ class Budget:
             raise InputError(
                 f"--protect-budget {text} will not do. Give bytes, as in 4096 or 64KiB, or a share under 100%."
             )
+        if unit == "%":
+            return cls(float(match[1]) / 100, is_share=True)
         step = 1000 if unit[1:] == "b" else 1024
-        return (
-            cls(float(match[1]) / 100, True)
-            if unit == "%"
-            else cls(float(match[1]) * step ** "bkmg".index(unit[0]), False)
-        )
+        return cls(float(match[1]) * step ** "bkmg".index(unit[0]), is_share=False)
 
     def of(self, weight_bytes: int) -> int:
         """Return the budget in bytes, for a model whose weights take so many."""
@@ -89,7 +85,7 @@ def measure_harm(original: Original, chip: Chip, names: set[str], progress: Prog
             "The harm of each layer is measured by running the model, which fails on made-up inputs. Give data."
         )
     cells = dict(PlacedModel.of(original.network.weights, chip, original.options.unknown_rate).cells)
-    harms = dict.fromkeys((name for name in cells if name in names), 0.0)
+    harms = {name: 0.0 for name in cells if name in names}
     for name in list(cells):
         try:
             cells[name].require_usable()
@@ -101,23 +97,15 @@ def measure_harm(original: Original, chip: Chip, names: set[str], progress: Prog
         transform(draft)
     for layer in (layer for layer in draft.network.layers if layer.name in draft.pending):
         write_codes({layer: draft.codes(layer)})
-    model = draft.network.model
-    expected = list(zip(*run_model(model, reference.feeds, caches=False), strict=True))
-    layers = [
-        layer
-        for layer in draft.network.layers
-        if layer.name in harms and layer.name in cells and cells[layer.name].faulty
-    ]
-    for done, layer in enumerate(layers):
-        progress("Measuring each layer's harm", done, len(layers))
+
+    def outputs(changed: dict[str, Array]) -> list[tuple[Array, ...]]:
+        """Each numeric output's batches, with these layers' codes changed."""
+        batches = run_model(draft.network.model, reference.feeds, lambda layer: changed.get(layer.name), caches=False)
+        return [output for output in zip(*batches, strict=True) if is_numeric(output[0])]
+
+    expected, faulty = outputs({}), {name for name, each in cells.items() if name in harms and each.faulty}
+    for done, layer in enumerate(layer for layer in draft.network.layers if layer.name in faulty):
+        progress("Measuring each layer's harm", done, len(faulty))
         codes = choose(draft, layer, layer.codes(), cells[layer.name].for_rounding(layer.codes())).codes
-        found = zip(*run_model(model, reference.feeds, partial(_only, layer.name, codes), caches=False), strict=True)
-        errors = [
-            relative_error(ours, theirs) for ours, theirs in zip(found, expected, strict=True) if is_numeric(theirs[0])
-        ]
-        harms[layer.name] = float(np.mean(errors))
+        harms[layer.name] = float(np.mean(list(map(relative_error, outputs({layer.name: codes}), expected))))
     return harms
-
-
-def _only(name: str, codes: Array, layer: Layer) -> Array | None:
-    return codes if layer.name == name else None

@@ -1,8 +1,8 @@
 """The options of a conversion. `convert`, `retrain`, `sweep` and `fleet` all take them, and pass them on whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
 
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.options import Options
@@ -24,24 +24,26 @@ class ConversionOptions(Options):
     unknown_rate: float = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "keep", tuple(self.kept))  # so that equal options are equal however they were written
+        # Equal options are to be equal however they were written.
+        object.__setattr__(self, "keep", tuple(sorted({part.lower() for part in split_list(self.keep)})))
         if not 0 <= self.unknown_rate <= 1:
             raise InputError("Give --unknown-rate as a share from 0 to 1: 0.001 is 0.1%.")
-        if unknown := set(self.kept) - set(KEEPABLE):
+        if unknown := set(self.keep) - set(KEEPABLE):
             raise InputError(f"--keep {unknown.pop()} is unknown. Give {' or '.join(KEEPABLE)}, or both with a comma.")
 
     def require_effect(self, method: Method, chosen_by: str = "--method nearest") -> None:
         """Raise InputError if the method would ignore one of these options. `chosen_by` is what the user gave for it."""
-        given = {"--no-reorder": not self.reorder, "--keep": self.keep, "--unknown-rate": self.unknown_rate}
-        if method == "nearest" and (ignored := [flag for flag, value in given.items() if value]):
+        if method == "nearest" and self.given:
+            ignored = [f"--{'no-' * (value is False)}{name.replace('_', '-')}" for name, value in self.given.items()]
             raise InputError(
                 f"{listing(ignored)} would have no effect with {chosen_by}, which moves no channel and changes no bias or"
                 " scale. Leave out one or the other."
             )
 
     @property
-    def kept(self) -> list[str]:
-        return sorted({part.lower() for part in split_list(self.keep)})
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
 
 
 def choose_method(method: Method | None, *, has_data: bool, option: str) -> Method:

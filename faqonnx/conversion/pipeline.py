@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # a conversion without data starts without their readers
     from faqonnx.data.dataset import DataSource
     from faqonnx.data.holdout import Holdout
 
-_AMPLE_SAMPLES = 50
+_AMPLE_SAMPLES = 50  # with fewer, calibration may fit them so closely that `balanced` does better
 _QUICK_WEIGHTS = 1 << 20  # `balanced` converts so many in under a second
 _OF_LABELS = ("labels", "classes", "label_numbering", "mask_255", "metric")
 
@@ -113,7 +113,7 @@ def require_free_scales(original: Original, chip: Chip) -> None:
     """Raise InputError if there are unknown faults to allow for, but no scale that could do so."""
     if not original.options.unknown_rate:
         return
-    placed, kept = PlacedModel.of(original.network.weights, chip), original.options.kept
+    placed, kept = PlacedModel.of(original.network.weights, chip), original.options.keep
 
     def is_free(layer: Layer) -> bool:
         if Blocks.of(layer):
@@ -210,7 +210,6 @@ def _rewrite(job: "_Job", plan: Plan, network: Network) -> Conversion:
         layers=list(reports.values()),
         float_layers=network.float_layers,
         channels_moved=draft.channels_moved,
-        output=None,
         notes=draft.notes,
     )
 
@@ -228,9 +227,8 @@ def _better_with_or_without_data(job: "_Job") -> Conversion:
     if _should_try_without_data(job, holdout, comparison):
         data_free = _rewrite(job, job.plan("balanced"), job.original.copy_network())
         without_data = reference.compare(data_free.model, job.original.judging)
-        result, comparison = (
-            (result, comparison) if comparison.score >= without_data.score else (data_free, without_data)
-        )
+        if not comparison.score >= without_data.score:
+            result, comparison = data_free, without_data
     return replace(
         result,
         samples=len(holdout.fingerprints),
@@ -241,7 +239,7 @@ def _better_with_or_without_data(job: "_Job") -> Conversion:
 
 
 def _should_try_without_data(job: "_Job", holdout: "Holdout", calibrated: Comparison) -> bool:
-    """Whether `balanced` might do better, since the data is scarce or calibration loses to plain rounding, or is quick to try."""
+    """It should if the data is scarce, if `balanced` is quick, or if calibration does no better than plain rounding."""
     from faqonnx.conversion.statistics.made_up import POSITIONS
 
     original, cells, tokens = job.original, job.placed.cells, holdout.signature.tokens
@@ -273,9 +271,9 @@ class _Job:
         cells, layers = placed.cells, {layer.name: layer for layer in original.network.layers}
 
         def measure(name: str | None) -> Any:
-            return (
-                original.digest if name is None else Damage.measure(layers[name], placed.placements[name], cells[name])
-            )
+            if name is None:
+                return original.digest
+            return Damage.measure(layers[name], placed.placements[name], cells[name])
 
         # External data takes as long to hash as to measure, so the two run side by side.
         _, *damages = in_threads(measure, [None, *cells])

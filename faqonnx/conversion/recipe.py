@@ -12,6 +12,8 @@ from faqonnx.graph.records.provenance import Provenance
 if TYPE_CHECKING:
     from faqonnx.data.holdout import Holdout
 
+_OWN_KEYS = ("reorder", "keep", "unknown_rate")  # the options that a record has keys for; any others share one
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -42,8 +44,9 @@ class Recipe:
             mapping_sha256=mapping.digest,
             protected=placed.protected,
             reordered=reordered,
-            keep=self.options.kept,
+            keep=list(self.options.keep),
             unknown_rate=self.options.unknown_rate,
+            further_options={name: value for name, value in self.options.given.items() if name not in _OWN_KEYS},
             source_bytes=source_bytes,
             covers=list(faultmap.joined),
         )

@@ -96,7 +96,7 @@ class Conversion(Result):
     layers: list[LayerConversion] = field(repr=False)
     float_layers: list[str]
     channels_moved: int
-    output: Path | None
+    output: Path | None = None
     samples: int = 0  # of data that were used, those held back too
     held_back: Comparison | None = None
     data_free: Comparison | None = None  # what `balanced` reached on the same samples

@@ -25,6 +25,6 @@ def widened_for(original: Original, placed: PlacedModel, method: Method) -> Orig
             if not format.low <= closest.min() <= closest.max() <= format.high:
                 plan[layer.name] = Spread(1, low, high)
         elif cells.faulty or original.options.unknown_rate:
-            room = 1 if original.options.kept else max((high + 1) // max(int(np.abs(values).max()), 1), 1)
+            room = 1 if original.options.keep else max((high + 1) // max(int(np.abs(values).max()), 1), 1)
             plan[layer.name] = Spread(1 << min(room, 8).bit_length() - 1, low, high)
     return original.widened(plan)

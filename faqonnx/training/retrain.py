@@ -127,7 +127,7 @@ def retrain(
     for layer in original.network.layers if faq else []:
         own = cells[layer.name]
         cells[layer.name] = own.with_format(own.format.scheme_of(layer.codes()))
-    student = Student(network, cells, codes, original.options.kept, faq).to(place)
+    student = Student(network, cells, codes, original.options.keep, faq).to(place)
     if not student.trained:
         raise InputError(
             f"{loaded.name} has only layers that share their weights, which are not trained. Use `convert --data`."

@@ -1,22 +1,18 @@
 """Renumbering channels, so that each meets the cells that suit it."""
 
+from collections.abc import Sequence
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from faqonnx.base.threads import one_blas_thread
 from faqonnx.conversion.draft import Draft, Order
 from faqonnx.conversion.result import NOT_REORDERED
-from faqonnx.conversion.statistics.prior import Prior
 from faqonnx.conversion.transforms.assignment import choose_order
-from faqonnx.conversion.transforms.importance import Importance, weigh
+from faqonnx.conversion.transforms.importance import weigh
 from faqonnx.conversion.transforms.verify import verified
 from faqonnx.graph.channels.renumber import Renumbering
 from faqonnx.graph.channels.tracking import Channels, find_channels
 from faqonnx.graph.cut import ancestors
 from faqonnx.graph.weights.network import Network
-
-# What is known of an original's channels holds for every chip, so it lasts as long as the prior does.
-_studied: WeakKeyDictionary[Prior, tuple[Channels, dict[str, Importance]]] = WeakKeyDictionary()
 
 
 def reorder(draft: Draft) -> None:
@@ -39,9 +35,8 @@ def reorder(draft: Draft) -> None:
         if reason := renumbering.channels.pinned.get(layer.name) or (cells.faulty and cells.no_table_reason):
             draft.layer_notes[layer.name].append(f"{NOT_REORDERED}, since {reason}")
         weight = layer.weight
-        draft.reorder(
-            layer, Order(renumbering.filters(weight), renumbering.inputs(weight), renumbering.input_channels(weight))
-        )
+        order = Order(renumbering.filters(weight), renumbering.inputs(weight), renumbering.input_channels(weight))
+        draft.orders[layer.name] = order
         if renumbering.touches(layer.weight) and all(step.moves for step in layer.steps):
             draft.change_codes(layer, partial(renumbering.arrange, layer.weight))
     renumbering.apply(draft.network, later=draft.pending.keys())
@@ -51,17 +46,16 @@ def reorder(draft: Draft) -> None:
 @one_blas_thread()
 def _best_order(draft: Draft) -> Renumbering:
     network, prior = draft.original.network, draft.statistics.prior
-    if prior not in _studied:
-        channels = find_channels(network)
-        importances = weigh(network.layers, channels, lambda layer: prior.moments(layer).variance)
-        _studied[prior] = channels.holding(_kept_constants(network, channels, draft.original.options.kept)), importances
+    channels = find_channels(network)
+    importances = weigh(network.layers, channels, lambda layer: prior.moments(layer).variance)
+    channels = channels.holding(_kept_constants(network, channels, draft.original.options.keep))
     cells = {layer: draft.cells[layer.name] for layer in network.layers if layer.name in draft.cells}
     has_blocks = any(layer.storage.quant_params.block for layer in cells)  # their small groups settle in one pass
     least_passes = 2 if not prior.synthetic and not has_blocks else 1
-    return choose_order(*_studied[prior], cells, least_passes)
+    return choose_order(channels, importances, cells, least_passes)
 
 
-def _kept_constants(network: Network, channels: Channels, keep: list[str]) -> set[str]:
+def _kept_constants(network: Network, channels: Channels, keep: Sequence[str]) -> set[str]:
     """What is to be kept may not move either. Any per-channel constant that is not a scale counts as a bias."""
     scope = network.scope
     scales = {

@@ -39,6 +39,7 @@ class Provenance:
     covers: list[str] = field(default_factory=list)  # digests of the maps that were joined into the one it was made for
     far_from_original: bool | None = None  # so far that the model is probably of no use; None if they were not compared
     data_passages: str = ""  # of the text that it was fitted on; see data/passages.py
+    further_options: dict[str, Any] = field(default_factory=dict)  # given to the conversion, and without a key above
 
     def is_for(self, faultmap_sha256: str) -> bool:
         """Whether the model was converted for the map with this digest, or for one that it was joined into."""
@@ -70,7 +71,13 @@ class Provenance:
         return record
 
 
-_FORMAT = RecordFormat(Provenance, remedy=REMEDY)
+class _Format(RecordFormat[Provenance]):
+    def keys(self, record: Provenance) -> dict[str, Any]:
+        """An option that was not given leaves no trace, so that adding one changes no model's bytes."""
+        return {key: value for key, value in super().keys(record).items() if value or key != "further_options"}
+
+
+_FORMAT = _Format(Provenance, remedy=REMEDY)
 
 
 def carry_provenance(source: Model, rewritten: Model) -> None:
