@@ -9,10 +9,6 @@ class InputError(Exception):
     """Bad input or usage. The message names the cause and the remedy."""
 
 
-class UnsupportedWeightError(InputError):
-    """A quantized weight is stored in a form that cannot be rewritten."""
-
-
 class UnusableCellError(InputError):
     """A cell of this chip can hold no value of the allowed range."""
 

@@ -6,7 +6,9 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from faqonnx.base.weight import Array
 from faqonnx.graph.model import Model
+from faqonnx.graph.raw_model import RawModel
 from faqonnx.graph.scope import Scope
+from faqonnx.graph.search import reachable
 
 
 def ancestors(scope: Scope, outputs: Iterable[str], given: Collection[str] = ()) -> tuple[list[NodeProto], set[str]]:
@@ -14,16 +16,10 @@ def ancestors(scope: Scope, outputs: Iterable[str], given: Collection[str] = ())
 
     For a subgraph, that includes the nodes of the graphs around it.
     """
-    names: set[str] = set()
-    nodes: dict[int, NodeProto] = {}
-    pending = list(outputs)
-    while pending:
-        name = pending.pop()
-        node = None if name in names or name in given else scope.producer(name)
-        names.add(name)
-        if node is not None and id(node) not in nodes:
-            nodes[id(node)] = node
-            pending += scope.needs(node)
+    names = reachable(
+        outputs, lambda name: scope.needs(node) if name not in given and (node := scope.producer(name)) else ()
+    )
+    nodes = {id(node): node for name in names if name not in given and (node := scope.producer(name))}
     return _in_order(scope, list(nodes.values())), names
 
 
@@ -47,7 +43,7 @@ def part(scope: Scope, inputs: Iterable[ValueInfoProto], outputs: Sequence[Value
     stored = (scope.tensor(name) for name in sorted(names - given.keys()) if scope.producer(name) is None)
     proto.graph.initializer.extend(tensor for tensor in stored if tensor is not None)
     proto.graph.sparse_initializer.extend(each for each in source.graph.sparse_initializer if each.values.name in names)
-    return scope.model.with_proto(proto)
+    return Model.over(scope.model, proto)
 
 
 def extract(scope: Scope, examples: Mapping[str, Array], outputs: Sequence[str]) -> Model:
@@ -68,7 +64,7 @@ def extract(scope: Scope, examples: Mapping[str, Array], outputs: Sequence[str])
     return part(scope, inputs, [ValueInfoProto(name=name) for name in outputs])
 
 
-def prune(model: Model) -> None:
+def prune(model: RawModel) -> None:
     """Drop the nodes and initializers that no output depends on."""
     for scope in list(Scope(model).scopes()):
         graph = scope.graph

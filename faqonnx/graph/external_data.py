@@ -18,7 +18,7 @@ _CHUNK = 1 << 22  # bytes
 _ALIGNMENT = 4096  # lets runtimes map a tensor straight from the file
 
 
-class Extent(NamedTuple):
+class DataRange(NamedTuple):
     """Where an external tensor's bytes lie. The location is the name by which the model refers to a file."""
 
     location: str
@@ -26,7 +26,7 @@ class Extent(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, tensor: TensorProto) -> "Extent":
+    def of(cls, tensor: TensorProto) -> "DataRange":
         entries = {entry.key: entry.value for entry in tensor.external_data}
         bits = SUB_BYTE_BITS.get(type_name(tensor.data_type))
         bits = bits or 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
@@ -57,16 +57,16 @@ class ExternalData:
     def adopt(self, other: "ExternalData", tensors: Iterable[TensorProto]) -> None:
         """Let these tensors of another store be read from this one."""
         for tensor in tensors:
-            extent = Extent.of(tensor)
-            self.files[f"adopted/{extent.location}"] = other.files[extent.location]
-            extent._replace(location=f"adopted/{extent.location}").assign_to(tensor)
+            place = DataRange.of(tensor)
+            self.files[f"adopted/{place.location}"] = other.files[place.location]
+            place._replace(location=f"adopted/{place.location}").assign_to(tensor)
         self._origins.append(other)
 
     def register(self, tensor: TensorProto, *, folder: Path, model_name: str) -> None:
         """Find the tensor's file in the model's folder, and check that it holds the whole tensor."""
         problem = f"{model_name}: cannot read the external data of {tensor.name}"
         with blame(problem, "Export the model again.", ValueError, KeyError):
-            location, offset, length = Extent.of(tensor)
+            location, offset, length = DataRange.of(tensor)
         relative = PurePosixPath(location.replace("\\", "/"))
         if relative.is_absolute() or ".." in relative.parts or Path(location).drive:
             raise InputError(f"{problem}: {location} leads out of the model's folder. Keep the data beside the model.")
@@ -79,12 +79,12 @@ class ExternalData:
 
     def read(self, tensor: TensorProto) -> Array:
         """Return the tensor's bytes."""
-        location, offset, length = Extent.of(tensor)
+        location, offset, length = DataRange.of(tensor)
         return np.fromfile(self.files[location], np.uint8, length, offset=offset)
 
     def chunks(self, tensor: TensorProto) -> Iterator[memoryview]:
         """Yield the tensor's bytes a few megabytes at a time."""
-        location, offset, length = Extent.of(tensor)
+        location, offset, length = DataRange.of(tensor)
         with self.files[location].open("rb") as file:
             file.seek(offset)
             for start in range(0, length, _CHUNK):
@@ -101,16 +101,16 @@ class ExternalData:
         output = self.output or self.write_to(temporary_file(self))
         with self.files[output].open("r+b") as file:
             end = file.seek(0, os.SEEK_END)
-            rewritten = tensor.external_data and Extent.of(tensor).location == output
-            offset = file.seek(Extent.of(tensor).offset if rewritten else end + -end % _ALIGNMENT)
+            rewritten = tensor.external_data and DataRange.of(tensor).location == output
+            offset = file.seek(DataRange.of(tensor).offset if rewritten else end + -end % _ALIGNMENT)
             length = sum(map(file.write, chunks))
             file.truncate(max(end, offset + length))
-        Extent(location=output, offset=offset, length=length).assign_to(tensor)
+        DataRange(location=output, offset=offset, length=length).assign_to(tensor)
 
     def relocate(self, tensors: list[TensorProto]) -> Path:
         """Make the tensors name their files from one folder, for a runtime to read them there. Return that folder."""
         paths = {location: path.resolve() for location, path in self.files.items()}
-        used = [paths[Extent.of(tensor).location] for tensor in tensors]
+        used = [paths[DataRange.of(tensor).location] for tensor in tensors]
         if len({path.anchor for path in used}) > 1:  # on Windows, no folder holds files of two drives
             self.gather(tensors, self.write_to(temporary_file(self)))
             return self.relocate(tensors)
@@ -118,13 +118,13 @@ class ExternalData:
         for tensor, path in zip(tensors, used, strict=True):
             location = path.relative_to(folder).as_posix()
             self.files[location] = path
-            Extent.of(tensor)._replace(location=location).assign_to(tensor)
+            DataRange.of(tensor)._replace(location=location).assign_to(tensor)
         return folder
 
     def gather(self, tensors: list[TensorProto], location: str) -> None:
         """Copy into the output file those tensors that are not there yet, and make all refer to it by this location."""
         for tensor in tensors:
-            if Extent.of(tensor).location != self.output:
+            if DataRange.of(tensor).location != self.output:
                 self.write(tensor, self.chunks(tensor))
         for tensor in tensors:
-            Extent.of(tensor)._replace(location=location).assign_to(tensor)
+            DataRange.of(tensor)._replace(location=location).assign_to(tensor)

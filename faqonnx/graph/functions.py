@@ -5,17 +5,18 @@ from collections.abc import Collection, Iterable, Iterator
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from faqonnx.base.errors import InputError
-from faqonnx.graph.model import Model
 from faqonnx.graph.operators import traits
-from faqonnx.graph.protos import subgraphs
+from faqonnx.graph.protos import every_node, rename, subgraphs
+from faqonnx.graph.raw_model import RawModel
 from faqonnx.graph.scope import Scope, label
+from faqonnx.graph.search import reachable
 
 FunctionId = tuple[str, str, str]  # domain, name and overload
 MAX_NODES = 1_000_000
 MAX_DEPTH = 100
 
 
-def local_functions(model: Model) -> dict[FunctionId, FunctionProto]:
+def local_functions(model: RawModel) -> dict[FunctionId, FunctionProto]:
     return {(function.domain, function.name, function.overload): function for function in model.proto.functions}
 
 
@@ -24,7 +25,7 @@ def called(node: NodeProto) -> FunctionId:
     return node.domain, node.op_type, node.overload
 
 
-def inline(model: Model, chosen: Collection[FunctionId]) -> dict[str, tuple[FunctionId, ...]]:
+def inline(model: RawModel, chosen: Collection[FunctionId]) -> dict[str, tuple[FunctionId, ...]]:
     """Inline the chosen functions, in place, and drop those of them that nothing calls any more.
 
     A node `dense` of a function that the node `block` calls is named `block/dense`. The result gives, for each tensor
@@ -33,12 +34,8 @@ def inline(model: Model, chosen: Collection[FunctionId]) -> dict[str, tuple[Func
     inliner = _Inliner(model, chosen)
     inliner.expand(model.proto.graph, ())
     functions = local_functions(model)
-    needed = functions.keys() - set(chosen)
-    pending = [model.proto.graph.node, *(functions[key].node for key in needed)]
-    while pending:
-        for key in {called(node) for node in _every_node(pending.pop())} & functions.keys() - needed:
-            needed.add(key)
-            pending.append(functions[key].node)
+    roots = [*(functions.keys() - set(chosen)), *map(called, every_node(model.proto.graph.node))]
+    needed = reachable(roots, lambda key: map(called, every_node(functions[key].node)) if key in functions else ())
     for place, function in reversed(list(enumerate(model.proto.functions))):
         if (function.domain, function.name, function.overload) not in needed:
             del model.proto.functions[place]
@@ -51,13 +48,13 @@ class _Inliner:
     onnx.inliner does not tell that, and the layers' names must not vary with its version.
     """
 
-    def __init__(self, model: Model, chosen: Collection[FunctionId]) -> None:
+    def __init__(self, model: RawModel, chosen: Collection[FunctionId]) -> None:
         self.model, self.scope = model, Scope(model)
         self.functions = {key: function for key, function in local_functions(model).items() if key in chosen}
         self.origins: dict[str, tuple[FunctionId, ...]] = {}
 
     def expand(self, graph: GraphProto, callers: tuple[FunctionId, ...]) -> None:
-        if any(called(node) in self.functions for node in _every_node(graph.node)) or callers:
+        if any(called(node) in self.functions for node in every_node(graph.node)) or callers:
             nodes = list(self._expanded(graph.node, callers))
             del graph.node[:]
             graph.node.extend(nodes)
@@ -88,31 +85,21 @@ class _Inliner:
         for inner, outer in zip(function.output, call.output, strict=False):
             if outer and names.setdefault(inner, outer) != outer:
                 handed_on.append(helper.make_node("Identity", [names[inner]], [outer]))
-        self._rename(body, names, prefix=label(call))
+
+        def prefixed(name: str) -> str:
+            return name and self.scope.unused_name(f"{label(call)}/{name}")
+
+        def renamed(name: str) -> str:
+            return names[name] if name in names else names.setdefault(name, prefixed(name))
+
+        rename(body, tensors=renamed, nodes=prefixed)
         _bind_attributes(body, {field.name: field for field in (*function.attribute_proto, *call.attribute)})
         return [*body.node, *handed_on]
-
-    def _rename(self, graph: GraphProto, names: dict[str, str], prefix: str) -> None:
-        def renamed(name: str) -> str:
-            if name not in names:
-                names[name] = self.scope.unused_name(f"{prefix}/{name}")
-            return names[name]
-
-        sparse = [tensor.values for tensor in graph.sparse_initializer]
-        for values in (graph.input, graph.initializer, sparse, graph.output, graph.value_info):
-            for value in values:
-                value.name = renamed(value.name)
-        for node in graph.node:
-            node.name = node.name and self.scope.unused_name(f"{prefix}/{node.name}")
-            node.input[:] = [renamed(name) for name in node.input]
-            node.output[:] = [renamed(name) for name in node.output]
-            for child in subgraphs(node):
-                self._rename(child, names, prefix)
 
 
 def _bind_attributes(body: GraphProto, given: dict[str, AttributeProto]) -> None:
     """An attribute that refers to one of the call's takes its value, or is left out if the call gives none."""
-    for node in list(_every_node(body.node)):
+    for node in list(every_node(body.node)):
         for place, field in reversed(list(enumerate(node.attribute))):
             name, source = field.name, field.ref_attr_name
             if source in given:
@@ -120,10 +107,3 @@ def _bind_attributes(body: GraphProto, given: dict[str, AttributeProto]) -> None
                 field.name = name
             elif source:
                 del node.attribute[place]
-
-
-def _every_node(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from _every_node(graph.node)

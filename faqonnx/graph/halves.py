@@ -13,8 +13,8 @@ from faqonnx.base.files import PathLike, make_folder
 from faqonnx.base.records import RecordFormat
 from faqonnx.graph.builder import with_opset
 from faqonnx.graph.cut import part
-from faqonnx.graph.model import Model, ModelSource
-from faqonnx.graph.model_files import HEAD_FILE, TAIL_FILE, save_together
+from faqonnx.graph.model import HEAD_FILE, TAIL_FILE, Model, ModelSource, saved_together
+from faqonnx.graph.protos import rename
 from faqonnx.graph.records.metadata import REMEDY, read_names, read_record, write_names, write_record
 from faqonnx.graph.records.provenance import fitted_samples, record_fitted
 from faqonnx.graph.scope import Scope
@@ -106,7 +106,7 @@ class SplitModel:
         opset = max(self.head.opset(), self.tail.opset())
         whole, tail = with_opset(self.head, opset), with_opset(self.tail, opset)
         _rename_apart(Scope(tail), Scope(whole), self.link)
-        whole.adopt_data(tail)
+        whole.external_data.adopt(tail.external_data, tail.external_tensors())
         proto, rest = whole.proto, tail.proto
         proto.ir_version = max(proto.ir_version, rest.ir_version)
         domains, functions = {entry.domain for entry in proto.opset_import}, list(proto.functions)
@@ -130,7 +130,8 @@ class SplitModel:
     def save(self, folder: PathLike, *, force: bool = False) -> None:
         self.check_output(folder, force=force, inputs=[])
         make_folder(Path(folder))
-        save_together({Path(folder, HEAD_FILE): self.head, Path(folder, TAIL_FILE): self.tail})
+        with saved_together({Path(folder, HEAD_FILE): self.head, Path(folder, TAIL_FILE): self.tail}):
+            pass
 
     def _require_fit(self) -> None:
         taken, records = Scope(self.tail).inputs, [LinkFormat.read(half) for half in (self.head, self.tail)]
@@ -175,19 +176,16 @@ def on_device(model: Model) -> Network:
         return network
     head = find_network(part(network.scope, [], [ValueInfoProto(name=name) for name in link]))
     names = {layer.name for layer in head.layers}
-    return replace(head, scope=network.scope, layers=[layer for layer in network.layers if layer.name in names])
+    return replace(
+        head, model=model, scope=network.scope, layers=[layer for layer in network.layers if layer.name in names]
+    )
 
 
 def _rename_apart(tail: Scope, head: Scope, link: Sequence[str]) -> None:
     """Rename the tail's tensors whose names the head has too, since converting the head changes only its own."""
     new = {name: head.unused_name(f"tail/{name}") for name in sorted(head.names & tail.names - {*link, ""})}
-    for scope in tail.scopes():
-        graph = scope.graph
-        for node in graph.node:
-            node.name = new.get(node.name, node.name) if node.name not in link else ""
-            node.input[:], node.output[:] = (
-                [new.get(name, name) for name in names] for names in (node.input, node.output)
-            )
-        for values in (graph.initializer, graph.input, graph.output, graph.value_info):
-            for value in values:
-                value.name = new.get(value.name, value.name)
+    rename(
+        tail.graph,
+        tensors=lambda name: new.get(name, name),
+        nodes=lambda name: "" if name in link else new.get(name, name),
+    )

@@ -10,6 +10,7 @@ from onnx import NodeProto, TensorProto
 
 from faqonnx.graph.operators import traits
 from faqonnx.graph.scope import Scope, attribute, input_name
+from faqonnx.graph.search import reachable
 
 Tensor = tuple[Scope, str]  # the scope that defines it, and its name
 
@@ -48,14 +49,14 @@ class Influence:
 
         The search goes no further back than the `given` ones.
         """
-        found, pending = set[Tensor](), list(tensors)
-        while pending:
-            scope, name = tensor = pending.pop()
-            if tensor not in found:
-                found.add(tensor)
-                if tensor not in given and (node := scope.producers.get(name)) is not None:
-                    pending += self._sure_inputs(scope, node) if sure else _inputs(scope, node, name)
-        return found
+
+        def inputs(tensor: Tensor) -> Iterable[Tensor]:
+            scope, name = tensor
+            if tensor in given or (node := scope.producers.get(name)) is None:
+                return ()
+            return self._sure_inputs(scope, node) if sure else _inputs(scope, node, name)
+
+        return reachable(tensors, inputs)
 
     def partly_read(self, outputs: Collection[str], others: Collection[str], layers: Collection[Tensor]) -> set[Tensor]:
         """Return the results of `layers` that go into a tensor of which the `outputs` get only a part, and `others` more.

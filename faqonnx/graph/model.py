@@ -1,38 +1,29 @@
-"""An ONNX file, whose external data is read and written one tensor at a time."""
+"""Loading an ONNX model, taking its digests, and saving it so that no old file is ever left beside a new one."""
 
 import hashlib
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 
-import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto
 
 from faqonnx.base.errors import InputError, blame
-from faqonnx.base.files import PathLike, check_output, temporary_file
-from faqonnx.base.weight import Array
-from faqonnx.graph.external_data import Extent, ExternalData
-from faqonnx.graph.model_files import data_path, read_proto, save_together, saved_together
-from faqonnx.graph.protos import SUB_BYTE_BITS, copied, stored_tensors, type_name
+from faqonnx.base.files import PathLike, check_output, temporary_file, written_together
+from faqonnx.graph.external_data import DataRange
+from faqonnx.graph.raw_model import RawModel
+from faqonnx.graph.weights.in_functions import with_weights_inlined
 
-MAX_ELEMENTS = 1 << 33
-_VALUE_FIELDS = ("raw_data", "int32_data", "int64_data", "uint64_data", "float_data", "double_data")
+HEAD_FILE, TAIL_FILE = "head.onnx", "tail.onnx"  # in the folder of a split model
+MAX_FILE_BYTES = 1 << 31  # protobuf's own limit
 
 
-class Model:
-    """An ONNX model and the files that it came from.
+class Model(RawModel):
+    """An ONNX model and the files that it came from."""
 
-    `proto` never holds the external data. `read` and `write` reach a tensor's values wherever they lie.
-    """
-
-    def __init__(self, proto: ModelProto, path: Path | None) -> None:
-        self.proto = proto
-        self.path = path
-        self.external_data = ExternalData()
-        self._file_bytes: bytes | None = None  # the file's bytes, in a process that may not have the file
-        self._inlined: tuple[ModelProto, bytes] | None = None  # the model before inlining, and its hash just after
+    _file_bytes: bytes | None = None  # the file's bytes, in a process that may not have the file
+    _inlined: tuple[ModelProto, bytes] | None = None  # the model before inlining, and its hash just after
 
     @classmethod
     def load(cls, source: "ModelSource") -> "Model":
@@ -41,9 +32,11 @@ class Model:
         Local functions that hold quantized weights are inlined, since each call meets cells of its own.
         """
         if isinstance(source, Model):
-            return source.with_proto(copied(source.proto))
+            copy = cls.over(source)
+            copy._file_bytes, copy._inlined = source._file_bytes, source._inlined
+            return copy
         path = None if isinstance(source, ModelProto) else Path(source)
-        proto = copied(source) if isinstance(source, ModelProto) else read_proto(Path(source))
+        proto = deepcopy(source) if isinstance(source, ModelProto) else _read_proto(Path(source))
         model = cls(proto, path)
         if not proto.graph.node or not proto.graph.output or not proto.opset_import:
             raise InputError(f"{model.name} is not a whole ONNX model: its graph or opset is missing. Export it again.")
@@ -51,21 +44,6 @@ class Model:
             model.external_data.register(tensor, folder=path.parent if path else Path(), model_name=model.name)
         model._inline_weights()
         return model
-
-    def with_proto(self, proto: ModelProto) -> "Model":
-        """Return a model with another graph over the same external data."""
-        model = Model(proto, self.path)
-        model.external_data = self.external_data.copy()
-        model._file_bytes, model._inlined = self._file_bytes, self._inlined
-        return model
-
-    def adopt_data(self, other: "Model") -> None:
-        """Let the other model's external tensors be read from this one, to which they are about to move."""
-        self.external_data.adopt(other.external_data, other.external_tensors())
-
-    @property
-    def name(self) -> str:
-        return str(self.path or "The model")
 
     @property
     def files(self) -> list[Path | None]:
@@ -75,99 +53,38 @@ class Model:
     def has_external_data(self) -> bool:
         return bool(self.external_data.files)
 
-    def external_tensors(self) -> Iterator[TensorProto]:
-        """Yield the tensors whose values lie in data files. On the way, every tensor's declared shape is checked."""
-        for tensor in stored_tensors(self.proto):
-            if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > MAX_ELEMENTS:
-                raise InputError(
-                    f"{self.name}: the tensor {tensor.name} declares the shape {list(tensor.dims)}."
-                    f" At most {MAX_ELEMENTS:,} values are read from one tensor: check the file."
-                )
-            if tensor.data_location == TensorProto.EXTERNAL:
-                yield tensor
-
-    def opset(self) -> int:
-        """Return the version of the standard operators that the model uses."""
-        return max((entry.version for entry in self.proto.opset_import if entry.domain in ("", "ai.onnx")), default=1)
-
     def digest(self) -> str:
         """Return the SHA-256 of the model as protobuf serialises it, followed by its external tensors."""
         model = self._before_inlining()
-        return model._sha256(model.proto.SerializeToString())
+        return _sha256(model, model.proto.SerializeToString())
 
     def file_digest(self) -> str:
         """Return the SHA-256 of the file that the model was read from, followed by its external tensors.
 
         For a single file, this is what sha256sum prints. A model that has changed, or has no file, gives `digest()`.
         """
-        model = self._before_inlining()
-        return model._sha256(model._file_content())
-
-    def read(self, tensor: TensorProto) -> Array:
-        """Return the tensor's values, which must not be changed in place. Two- and four-bit integers come as bytes."""
-        problem = f"{self.name}: the tensor {tensor.name} is damaged"
-        with blame(problem, "Export the model again.", ValueError, TypeError, KeyError, OSError):
-            kind = type_name(tensor.data_type)
-            if tensor.data_location == TensorProto.EXTERNAL:
-                raw = self.external_data.read(tensor)
-                if kind not in SUB_BYTE_BITS:
-                    return raw.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
-                tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
-            values = numpy_helper.to_array(tensor)
-            if kind in SUB_BYTE_BITS and "INT" in kind:
-                return values.astype(np.uint8 if kind.startswith("U") else np.int8)
-            return values
-
-    def write(self, tensor: TensorProto, values: Array) -> None:
-        """Give the tensor new values of its own shape and type."""
-        values = values.astype(helper.tensor_dtype_to_np_dtype(tensor.data_type), order="C", copy=False)
-        packed = type_name(tensor.data_type) in SUB_BYTE_BITS
-        raw = memoryview(numpy_helper.from_array(values).raw_data) if packed else values.reshape(-1).view(np.uint8).data
-        if tensor.data_location == TensorProto.EXTERNAL:
-            self.external_data.write(tensor, iter([raw]))
-            return
-        if tensor.float_data and tensor.data_type == TensorProto.FLOAT:  # so each value keeps its place in the file
-            tensor.float_data[:] = values.ravel().tolist()
-            return
-        for field in _VALUE_FIELDS:
-            tensor.ClearField(field)
-        tensor.raw_data = bytes(raw)
-
-    def duplicate(self, tensor: TensorProto, graph: GraphProto, name: str, values: Array) -> TensorProto:
-        """Add an initializer that is stored as `tensor` is, with other values."""
-        twin = graph.initializer.add(name=name, data_type=tensor.data_type, dims=values.shape)
-        if tensor.data_location == TensorProto.EXTERNAL:
-            twin.data_location = TensorProto.EXTERNAL
-        self.write(twin, values)
-        return twin
+        return _sha256(self._before_inlining(), self._file_content())
 
     def check_output(self, path: PathLike, *, force: bool, inputs: list[Path | None]) -> None:
         """Raise InputError if saving to `path` would replace an input, or any file at all without `force`."""
-        for output in [Path(path), *([data_path(Path(path))] if self.has_external_data else [])]:
+        for output in [Path(path), *([_data_path(Path(path))] if self.has_external_data else [])]:
             check_output(output, force=force, inputs=[*self.files, *inputs])
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the model. External data goes to one file beside it, named after it with `.data` added."""
         self.check_output(path, force=force, inputs=[])
-        save_together({Path(path): self})
+        with saved_together({Path(path): self}):
+            pass
 
-    @contextmanager
-    def saved_to(self, path: Path) -> Iterator[None]:
+    def saved_to(self, path: Path) -> AbstractContextManager[None]:
         """Save the model when the block ends. External tensors rewritten in the block go straight to the new file."""
-        with saved_together({path: self}):
-            yield
-
-    def mark_saved(self, path: Path) -> None:
-        """From now on the model is the file at `path`, and reads the data file beside it."""
-        self.path, self._file_bytes, self._inlined, self.external_data.output = path, None, None, None
-        self.external_data.files = {data_path(path).name: data_path(path)} if self.has_external_data else {}
+        return saved_together({path: self})
 
     def __getstate__(self) -> tuple[bytes, Path | None, dict[str, bytes]]:
         """The external data goes along, since a worker may have no file system in common with us."""
-        model = self._before_inlining()
-        locations = {Extent.of(tensor).location for tensor in model.external_tensors()}
+        locations = {DataRange.of(tensor).location for tensor in self._before_inlining().external_tensors()}
         data = {location: self.external_data.files[location].read_bytes() for location in locations}
-        return model._file_content(), self.path, data
+        return self._file_content(), self.path, data
 
     def __setstate__(self, state: tuple[bytes, Path | None, dict[str, bytes]]) -> None:
         content, path, data = state
@@ -178,17 +95,13 @@ class Model:
         self._inline_weights()
 
     def _inline_weights(self) -> None:
-        if not self.proto.functions:
-            return
-        from faqonnx.graph.weights.in_functions import with_weights_inlined  # it needs this module
-
         if (proto := with_weights_inlined(self)) is not None:
             self._inlined, self.proto = (self.proto, hashlib.sha256(proto.SerializeToString()).digest()), proto
 
-    def _before_inlining(self) -> "Model":
+    def _before_inlining(self) -> RawModel:
         """Return the model as it was given, if inlining is all that has happened to it. Digests are taken of that."""
         if self._inlined and hashlib.sha256(self.proto.SerializeToString()).digest() == self._inlined[1]:
-            return self.with_proto(self._inlined[0])
+            return RawModel.over(self, self._inlined[0])
         return self
 
     def _file_content(self) -> bytes:
@@ -196,7 +109,7 @@ class Model:
 
         The two can differ, since writers may order and pack a message's fields as they like.
         """
-        serialised, content = self.proto.SerializeToString(), self._file_bytes
+        serialised, content = self._before_inlining().proto.SerializeToString(), self._file_bytes
         with suppress(OSError, DecodeError):
             if content is None and self.path and self.path.is_file():
                 content = self.path.read_bytes()
@@ -204,12 +117,70 @@ class Model:
                 return content
         return serialised
 
-    def _sha256(self, content: bytes) -> str:
-        digest = hashlib.sha256(content)
-        for tensor in self.external_tensors():
-            for chunk in self.external_data.chunks(tensor):
-                digest.update(chunk)
-        return digest.hexdigest()
-
 
 ModelSource = Model | ModelProto | PathLike
+
+
+@contextmanager
+def saved_together(models: Mapping[Path, Model]) -> Iterator[None]:
+    """Save the models into one folder when the block ends. Tensors rewritten in the block go straight to the new files.
+
+    If that fails, the models read their external tensors from where they did before.
+    """
+    paths, obsolete = [], []
+    for path, model in models.items():
+        paths += [path, _data_path(path)] if model.has_external_data else [path]
+        if not model.has_external_data and _owns_data(path):
+            obsolete.append(_data_path(path))
+    with ExitStack() as undo:
+        for model in models.values():
+            undo.callback(setattr, model.external_data, "output", model.external_data.output)
+            for tensor in model.external_tensors():
+                undo.callback(DataRange.of(tensor).assign_to, tensor)
+        with written_together(paths, obsolete=obsolete) as files:
+            for path, model in models.items():
+                if _data_path(path) in files:
+                    model.external_data.write_to(Path(files[_data_path(path)].name))
+            yield
+            for path, model in models.items():
+                model.external_data.gather(list(model.external_tensors()), _data_path(path).name)
+                files[path].write(model.proto.SerializeToString())
+        undo.pop_all()
+    for path, model in models.items():  # from now on each is the file at its path
+        model.path, model._file_bytes, model._inlined, model.external_data.output = path, None, None, None
+        model.external_data.files = {_data_path(path).name: _data_path(path)} if model.has_external_data else {}
+
+
+def _read_proto(path: Path) -> ModelProto:
+    """Parse the file, without its external data."""
+    if (path / HEAD_FILE).is_file():
+        raise InputError(f"{path} is a split model, and this takes one file. Give its head, {path / HEAD_FILE}.")
+    with blame(f"Cannot read the model {path}", "Check the path.", OSError):
+        if path.stat().st_size >= MAX_FILE_BYTES:
+            raise InputError(f"{path} is over 2 GB, more than an ONNX file can hold. Save it with external data.")
+        content = path.read_bytes()
+    problem = f"{path} is cut short, nested too deeply or not an ONNX model"
+    with blame(problem, "Copy or export it again.", DecodeError):
+        return ModelProto.FromString(content)
+
+
+def _data_path(path: Path) -> Path:
+    """Return the path of the file that takes the external data of a model saved at `path`."""
+    return path.with_name(path.name + ".data")
+
+
+def _owns_data(path: Path) -> bool:
+    """Tell whether the model now at `path` reads the data file that is named after it. Any other such file is not ours."""
+    with suppress(InputError, KeyError, ValueError):
+        if _data_path(path).is_file():
+            tensors = RawModel(_read_proto(path), path).external_tensors()
+            return any(DataRange.of(tensor).location == _data_path(path).name for tensor in tensors)
+    return False
+
+
+def _sha256(model: RawModel, content: bytes) -> str:
+    digest = hashlib.sha256(content)
+    for tensor in model.external_tensors():
+        for chunk in model.external_data.chunks(tensor):
+            digest.update(chunk)
+    return digest.hexdigest()

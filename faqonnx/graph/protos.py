@@ -1,6 +1,6 @@
 """Small helpers for ONNX's protobuf messages."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -17,10 +17,26 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [graph for field in node.attribute for graph in ([field.g] if field.HasField("g") else field.graphs)]
 
 
-def copied(proto: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(proto)
-    return copy
+def every_node(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yield these nodes and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from every_node(graph.node)
+
+
+def rename(graph: GraphProto, *, tensors: Callable[[str], str], nodes: Callable[[str], str]) -> None:
+    """Give each tensor and each node, also of subgraphs, the name that these functions make of its old one."""
+    sparse = [tensor.values for tensor in graph.sparse_initializer]
+    for values in (graph.input, graph.initializer, sparse, graph.output, graph.value_info):
+        for value in values:
+            value.name = tensors(value.name)
+    for node in graph.node:
+        node.name = nodes(node.name)
+        node.input[:] = [tensors(name) for name in node.input]
+        node.output[:] = [tensors(name) for name in node.output]
+        for child in subgraphs(node):
+            rename(child, tensors=tensors, nodes=nodes)
 
 
 def stored_tensors(proto: ModelProto) -> Iterator[TensorProto]:

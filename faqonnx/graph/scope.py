@@ -1,7 +1,7 @@
 """Who makes and who uses each tensor of a graph and of the subgraphs in it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from faqonnx.base.errors import InputError, blame
 from faqonnx.base.weight import Array
-from faqonnx.graph.model import Model
 from faqonnx.graph.protos import subgraphs
-from faqonnx.graph.slicing import sliced, slices
+from faqonnx.graph.raw_model import RawModel
 
 KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
+# As the end of a Slice, onnxruntime reads these as "as far as the axis goes", also when it steps backwards.
+_OPEN_ENDS = (np.iinfo(np.int32).max, np.iinfo(np.int64).max)
 
 
 class Use(NamedTuple):
@@ -31,7 +32,7 @@ class Scope:
     A name that the graph does not define belongs to a graph around it. The index does not follow changes to the graph.
     """
 
-    def __init__(self, model: Model, graph: GraphProto | None = None, parent: "Scope | None" = None) -> None:
+    def __init__(self, model: RawModel, graph: GraphProto | None = None, parent: "Scope | None" = None) -> None:
         self.model = model
         self.graph = model.proto.graph if graph is None else graph
         self.parent = parent
@@ -69,6 +70,13 @@ class Scope:
 
     def users(self, name: str) -> list[Use]:
         return self.home(name).uses.get(name, [])
+
+    def behind(self, name: str, passes: Callable[[NodeProto], bool]) -> tuple["Scope", str, list[NodeProto]]:
+        """Go back by the first inputs of the nodes that `passes` accepts, and return where that ends and those nodes."""
+        scope, passed = self, list[NodeProto]()
+        while (node := scope.producer(name)) is not None and passes(node):
+            scope, name, passed = scope.home(name), node.input[0], [node, *passed]
+        return scope.home(name), name, passed
 
     def walk(self) -> Iterator[tuple["Scope", NodeProto]]:
         """Yield every node, also of subgraphs, after those that it depends on and otherwise in the file's order."""
@@ -120,9 +128,15 @@ class Scope:
         """Each node's place in `ordered`, by its id."""
         return {id(node): place for place, node in enumerate(self.ordered)}
 
+    @property
+    def stored_types(self) -> dict[str, tuple[int, Sequence[int]]]:
+        """The element type and the shape of each stored tensor, sparse ones included."""
+        sparse = {each.values.name: (each.values.data_type, each.dims) for each in self.graph.sparse_initializer}
+        return {**{name: (tensor.data_type, tensor.dims) for name, tensor in self.tensors.items()}, **sparse}
+
     @cached_property
     def _constants(self) -> set[str]:
-        names = {*self.tensors, *(sparse.values.name for sparse in self.graph.sparse_initializer)}
+        names = set(self.stored_types)
         for node in self.ordered:
             if not node.op_type.startswith("Random") and all(
                 name in names or (self.home(name) is not self and self.is_constant(name)) for name in self.needs(node)
@@ -145,13 +159,14 @@ class Scope:
         with blame(problem, "Fold the model's constants first.", Exception):
             feeds = {source: self.home(name).constant(source) for source in node.input if source}
             if operator(node) == "Slice":  # ONNX's evaluator and onnxruntime disagree on some backward slices
-                return sliced(np.asarray(feeds[node.input[0]]), slices(self.home(name), node))
+                values = np.asarray(feeds[node.input[0]])
+                return values[slice_index(self.home(name), node, values.shape)]
             from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
             standard = helper.make_node(node.op_type, node.input, node.output)
             standard.attribute.extend(node.attribute)
-            values = ReferenceEvaluator(standard, opsets={"": self.model.opset()}).run(None, feeds)
-            return np.asarray(values[list(node.output).index(name)])  # type: ignore[index]
+            results = ReferenceEvaluator(standard, opsets={"": self.model.opset()}).run(None, feeds)
+            return np.asarray(results[list(node.output).index(name)])  # type: ignore[index]
 
     def argument(self, node: NodeProto, slot: int, name: str, default: Any = None) -> Any:
         """Return an argument that later opsets pass as an input and earlier ones as an attribute.
@@ -208,3 +223,37 @@ def input_name(node: NodeProto, slot: int | None) -> str:
 def set_input(node: NodeProto, slot: int, name: str) -> None:
     node.input.extend([""] * (slot + 1 - len(node.input)))
     node.input[slot] = name
+
+
+def slices(scope: Scope, node: NodeProto) -> dict[int, slice]:
+    """Return a Slice node's ranges by axis, as onnxruntime reads them. Pass each through `clamped` before use.
+
+    The axes are as the node gives them, so they may be negative. A ValueError says that an argument is not constant.
+    """
+    starts, ends = scope.argument(node, 1, "starts"), scope.argument(node, 2, "ends")
+    axes, steps = scope.argument(node, 3, "axes", []), scope.argument(node, 4, "steps", [])
+    if None in (starts, ends, axes, steps):
+        raise ValueError("the ranges of a Slice are computed at run time")
+    return {
+        axis: slice(start, None if end in _OPEN_ENDS else end, step)
+        for axis, start, end, step in zip(
+            axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
+        )
+    }
+
+
+def slice_index(scope: Scope, node: NodeProto, shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Return the index that takes from an array of this shape what the Slice node takes."""
+    index = [slice(None)] * len(shape)
+    for axis, part in slices(scope, node).items():
+        index[axis] = clamped(part, shape[axis])
+    return tuple(index)
+
+
+def clamped(part: slice, length: int) -> slice:
+    """Fit the range to an axis of this length.
+
+    Python clamps as ONNX does in every case but one: stepping backwards from before the first entry, it takes nothing,
+    whereas ONNX starts at the first entry.
+    """
+    return slice(max(part.start, -length), part.stop, part.step)

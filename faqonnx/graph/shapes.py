@@ -6,16 +6,15 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper, shape_inference
 from onnx.checker import ValidationError
 
-from faqonnx.graph.model import Model
-from faqonnx.graph.scope import Scope, input_name, operator
-from faqonnx.graph.slicing import slices
+from faqonnx.graph.raw_model import RawModel
+from faqonnx.graph.scope import Scope, input_name, operator, slices
 
 Shape = tuple[int | None, ...]
 
 _SMALL = 64  # values; larger tensors cannot be shapes or axes, so their values are left out
 
 
-def overridable(model: Model) -> set[str]:
+def overridable(model: RawModel) -> set[str]:
     """Return the initializers that a caller may replace, since they are inputs too.
 
     Before IR version 4 every initializer had to be listed as an input, and onnxruntime lets none be fed.
@@ -25,7 +24,7 @@ def overridable(model: Model) -> set[str]:
     return listed if model.proto.ir_version >= 4 else set()
 
 
-def infer_shapes(model: Model) -> dict[str, Shape]:
+def infer_shapes(model: RawModel) -> dict[str, Shape]:
     """Return the tensors' shapes by name. Those behind an operator that inference does not know are missing."""
     source = model.proto
     light = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
@@ -39,7 +38,7 @@ def infer_shapes(model: Model) -> dict[str, Shape]:
             light.graph.initializer.append(tensor)
         elif tensor.name not in declared:
             light.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-    _respell_reversals(scope, light.graph, fed)
+    _fix_backward_slices(scope, light.graph, fed)
     try:
         graph = shape_inference.infer_shapes(light, data_prop=True).graph
     except (shape_inference.InferenceError, ValidationError, ValueError):
@@ -69,7 +68,7 @@ def span(shape: Shape, axis: int) -> int | None:
     return math.prod(length or 0 for length in shape[axis:]) or None
 
 
-def _respell_reversals(scope: Scope, graph: GraphProto, fed: set[str]) -> None:
+def _fix_backward_slices(scope: Scope, graph: GraphProto, fed: set[str]) -> None:
     """Inference takes a backward Slice that ends at INT_MAX to be empty, where onnxruntime goes on to the start."""
     for node in graph.node:
         if operator(node) != "Slice" or not input_name(node, 4):

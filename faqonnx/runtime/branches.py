@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from faqonnx.base.weight import Array
 from faqonnx.data.tokens import TokenInputs
+from faqonnx.graph.model import Model
 from faqonnx.graph.scope import Scope, attribute, operator
 from faqonnx.runtime.cached import needs_token_by_token
 from faqonnx.runtime.layer_runner import LayerRunner
@@ -33,7 +34,7 @@ def _steps_with_cache(root: Scope, batches: Feeds) -> Feeds:
     tokens = TokenInputs.find(root)
     if not tokens or not tokens.can_switch_to_cache(batches[0]):
         return []
-    session, steps = Session.exact(root.model), []
+    session, steps = Session.exact(Model.over(root.model)), []
     token_by_token = needs_token_by_token(session, batches[0])
     for batch in batches:
         length = batch[tokens.ids].shape[1]

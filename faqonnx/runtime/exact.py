@@ -12,6 +12,7 @@ from faqonnx.base.weight import Array, NumberFormat
 from faqonnx.graph.cut import prune
 from faqonnx.graph.element_types import element_type
 from faqonnx.graph.model import Model
+from faqonnx.graph.operators import Operand
 from faqonnx.graph.protos import type_name
 from faqonnx.graph.scope import set_input
 from faqonnx.graph.weights.layer import Layer, Storage
@@ -44,7 +45,7 @@ def exact_copy(
         if any(_overflows(layer, codes) for layer, codes in changes.items()):
             _replace_by_floats(storage, {layer: changes.get(layer, layer.codes()) for layer in layers})
         elif changes or shift:
-            _replace_codes(storage, changes, shift)
+            _replace_codes(storage, layers[0].operand, changes, shift)
         for field in layers[0].node.attribute:
             if field.name == "accuracy_level":  # lower levels quantize the activations, each host in its own way
                 field.i = 1
@@ -62,7 +63,7 @@ def _may_saturate(layer: Layer) -> bool:
     if layer.storage.code_type != TensorProto.INT8 or layer.weight.kind == "embedding" or layer.operand.on_left:
         return False
     if not layer.operand.integer:
-        return layer.storage.zero_point_slot is not None
+        return layer.storage.reader.node.op_type == "DequantizeLinear"
     return not has_signed_left(layer.scope, layer.node, layer.operand)
 
 
@@ -85,32 +86,28 @@ def _replace_by_floats(storage: Storage, codes: dict[Layer, Array]) -> None:
     reroute(storage.chain[-1:], add_initializer(first.scope, like, first.weight.tensor, operand))
 
 
-def _replace_codes(storage: Storage, changes: dict[Layer, Array], shift: bool) -> None:
+def _replace_codes(storage: Storage, operand: Operand, changes: dict[Layer, Array], shift: bool) -> None:
     """Feed the node that reads the codes from a new initializer, with the changes made and 128 added if `shift`."""
     codes = apply(storage.steps[: storage.code_reader_step], storage.read())
     for layer, new in changes.items():
         codes = restore(layer.steps[storage.code_reader_step :], codes, new)
-    # Codes of two or four bits become bytes, so that numpy can stand in for them.
-    widen = (
-        storage.chain[storage.code_reader].node.op_type == "DequantizeLinear"
-        and type_name(storage.code_type)[-1] in "24"
+    scope, params, is_dequantizer = (
+        storage.reader.scope,
+        storage.quant_params,
+        storage.reader.node.op_type == "DequantizeLinear",
     )
+    widen = is_dequantizer and type_name(storage.code_type)[-1] in "24"  # to bytes, so that numpy can stand in for them
     code_type = TensorProto.UINT8 if shift else np_dtype_to_tensor_dtype(codes.dtype) if widen else storage.code_type
     like = TensorProto(data_type=code_type, data_location=storage.tensor.data_location)
-    code_reader = storage.chain[storage.code_reader]
-    name = add_initializer(code_reader.scope, like, code_reader.source, _shifted(codes) if shift else codes)
+    name = add_initializer(scope, like, storage.reader.source, _shifted(codes) if shift else codes)
     node = reroute(storage.chain[storage.code_reader :], name)
-    if (shift or widen) and storage.zero_point_slot is not None:
-        zero = code_reader.scope.constant(storage.quant_params.zero_point) if storage.quant_params.zero_point else None
+    if (shift or widen) and (slot := 2 if is_dequantizer else operand.zero_point) is not None:
+        zero = scope.constant(params.zero_point) if params.zero_point else None
         if zero is None:
-            scale = (
-                code_reader.scope.constant(storage.quant_params.scale) if node.op_type == "DequantizeLinear" else None
-            )
+            scale = scope.constant(params.scale) if is_dequantizer else None
             zero = np.zeros(() if scale is None else scale.shape, np.int8)
-        shifted = add_initializer(
-            code_reader.scope, TensorProto(data_type=code_type), f"{name}_zero_point", _shifted(zero) if shift else zero
-        )
-        set_input(node, storage.zero_point_slot, shifted)
+        zero = _shifted(zero) if shift else zero
+        set_input(node, slot, add_initializer(scope, TensorProto(data_type=code_type), f"{name}_zero_point", zero))
 
 
 def _shifted(codes: Array) -> Array:

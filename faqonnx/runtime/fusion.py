@@ -44,13 +44,10 @@ class Dequantized(NamedTuple):
 
 def dequantized(scope: Scope, name: str) -> Dequantized | None:
     """Find the DequantizeLinear node that makes a tensor, also behind nodes that onnxruntime removes or moves away."""
-    transposes: list[NodeProto] = []
-    while operator(node := scope.producer(name)) in _REMOVED and node is not None:
-        transposes = [node, *transposes] if node.op_type == "Transpose" else transposes
-        scope, name = scope.home(name), node.input[0]
-    if node is None or operator(node) != "DequantizeLinear":
+    scope, name, passed = scope.behind(name, lambda node: operator(node) in _REMOVED)
+    if (node := scope.producer(name)) is None or operator(node) != "DequantizeLinear":
         return None
-    return Dequantized(scope=scope.home(name), node=node, transposes=transposes)
+    return Dequantized(scope, node, transposes=[each for each in passed if each.op_type == "Transpose"])
 
 
 def without_functions(model: Model) -> Model:
@@ -108,16 +105,11 @@ def _is_misread(scope: Scope, node: NodeProto, slot: int) -> bool:
     if attribute(source.node, "block_size", 0) or (scale := source.scale) is None:
         return False
     if is_product and slot == 1:
-        zero_point = source.zero_point
-        if attribute(node, "alpha", 1) != 1 or (
-            traits(node).family == "convolution" and (zero_point is None or np.ptp(zero_point))
-        ):
-            return True  # onnxruntime 1.24 scales the bias by alpha too, and takes one zero point for all filters
+        if traits(node).family == "convolution" and (source.zero_point is None or np.ptp(source.zero_point)):
+            return True  # the kernel takes one zero point for all filters
         return scale.size > 1 and not _runs_over_filters(node, source)
     if scope.is_constant(node.input[slot]) and not is_product and kind not in _FUSED_WITH_CONSTANTS:
         return False
-    if kind == "Resize" and attribute(node, "mode", b"nearest") != b"nearest":
-        return True  # onnxruntime 1.24 would interpolate the codes, and round down
     if kind == "AveragePool" and (attribute(node, "ceil_mode", 0) or attribute(node, "dilations")):
         return True
     # QLinearSoftmax rounds the inverse of its output's scale to a whole number.
@@ -155,9 +147,8 @@ def _runs_over_filters(layer: NodeProto, weights: Dequantized) -> bool:
 
 def _rank(scope: Scope, name: str) -> int:
     """Return the rank of stored or fed weights, or 0 if it is not known."""
-    while (tensor := scope.tensor(name)) is None and (node := scope.producer(name)) is not None:
-        if operator(node) not in ("QuantizeLinear", "Clip", "Identity", "Transpose", "Cast"):
-            return 0
-        scope, name = scope.home(name), node.input[0]
-    fed = (len(value.type.tensor_type.shape.dim) for value in scope.home(name).graph.input if value.name == name)
-    return next(fed, 0) if tensor is None else len(tensor.dims)
+    scope, name, _ = scope.behind(
+        name, lambda node: operator(node) in ("QuantizeLinear", "Clip", "Identity", "Transpose", "Cast")
+    )
+    fed = (len(value.type.tensor_type.shape.dim) for value in scope.graph.input if value.name == name)
+    return next(fed, 0) if (tensor := scope.tensor(name)) is None else len(tensor.dims)

@@ -27,37 +27,6 @@ LEFT_OUT: Array = np.empty(0, object)  # in place of an output that was not fetc
 _CODE_TYPES = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 
 
-class RealValues:
-    """Called on a model's outputs, it gives their real values: (code - zero point) * scale, as float32.
-
-    Codes whose zero point is unknown are an error only then, since a model may be run without being judged.
-    """
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    def __call__(self, outputs: list[Array]) -> list[Array]:
-        return [
-            output if dequantize is None or output.dtype.hasobject else dequantize(output, outputs)
-            for output, dequantize in zip(outputs, self._dequantizers, strict=True)
-        ]
-
-    @cached_property
-    def _dequantizers(self) -> list[Dequantize | None]:
-        model = self._model
-        tracer = _OutputTracer(without_functions(model))
-        found = []
-        for output in tracer.root.graph.output:
-            try:
-                found.append(tracer.follow(tracer.root, output.name))
-            except _Unknown as reason:
-                raise InputError(
-                    f"{model.name}: the output {output.name} holds quantized codes whose zero point cannot be found:"
-                    f" {reason}. Export the model with a DequantizeLinear node before that output."
-                ) from reason
-        return found
-
-
 class _Unknown(Exception):
     """The message says why the scale and zero point of some codes are not known."""
 
@@ -78,18 +47,44 @@ class _PerTensor:
         return np.asarray((codes.astype(np.float32) - zero_point) * scale, np.float32)
 
 
-class _OutputTracer:
-    """Follows tensors back to the node that quantized them, and remembers what it found."""
+class RealValues:
+    """Called on a model's outputs, it gives their real values: (code - zero point) * scale, as float32.
+
+    Codes whose zero point is unknown are an error only then, since a model may be run without being judged.
+    """
 
     def __init__(self, model: Model) -> None:
-        self.root = Scope(model)
+        self._model = model
         self._found: dict[tuple[Scope, str], Dequantize | None] = {}
+
+    def __call__(self, outputs: list[Array]) -> list[Array]:
+        return [
+            output if dequantize is None or output.dtype.hasobject else dequantize(output, outputs)
+            for output, dequantize in zip(outputs, self._dequantizers, strict=True)
+        ]
+
+    @cached_property
+    def _dequantizers(self) -> list[Dequantize | None]:
+        found = []
+        for output in self._root.graph.output:
+            try:
+                found.append(self._follow(self._root, output.name))
+            except _Unknown as reason:
+                raise InputError(
+                    f"{self._model.name}: the output {output.name} holds quantized codes whose zero point cannot be found:"
+                    f" {reason}. Export the model with a DequantizeLinear node before that output."
+                ) from reason
+        return found
+
+    @cached_property
+    def _root(self) -> Scope:
+        return Scope(without_functions(self._model))
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int | None, ...]]:
-        return infer_shapes(self.root.model)
+        return infer_shapes(self._root.model)
 
-    def follow(self, scope: Scope, name: str) -> Dequantize | None:
+    def _follow(self, scope: Scope, name: str) -> Dequantize | None:
         """Return the function that dequantizes a tensor, or None if it holds no codes."""
         key = scope.home(name), name
         if key not in self._found:
@@ -107,22 +102,22 @@ class _OutputTracer:
         if row.codes == "joined":
             return self._joined(scope, node)
         if kind == "If":
-            branches = {self.follow(body, body.graph.output[place].name) for body in scope.children[id(node)]}
+            branches = {self._follow(body, body.graph.output[place].name) for body in scope.children[id(node)]}
             if len(branches) > 1:
                 raise _Unknown(f"the branches of {label(node)} quantize it in different ways")
             return branches.pop()
         if kind in ("Loop", "Scan"):
             body = scope.children[id(node)][0]
-            return _per_tensor(self.follow(body, body.graph.output[place + (kind == "Loop")].name), node)
+            return _per_tensor(self._follow(body, body.graph.output[place + (kind == "Loop")].name), node)
         if row.codes in ("same_channels", "same_scale"):
             if place and kind != "Split":  # the indices of TopK or MaxPool
                 return None
-            before = self.follow(scope, node.input[0])
+            before = self._follow(scope, node.input[0])
             return before and self._moved(scope, node, before)
         if element_type(scope, node.output[place]) in _CODE_TYPES and (
             node.domain not in KNOWN_DOMAINS
             or kind.startswith("Q")
-            or any(self.follow(scope, name) for name in node.input if name)
+            or any(self._follow(scope, name) for name in node.input if name)
         ):
             raise _Unknown(f"they come from the {node.op_type} node {label(node)}")
         return None
@@ -143,7 +138,7 @@ class _OutputTracer:
                 return np.asarray((codes - params.zero_points()) * params.scales(), np.float32)
 
             return per_axis
-        places = {output.name: place for place, output in enumerate(self.root.graph.output)}
+        places = {output.name: place for place, output in enumerate(self._root.graph.output)}
         if any(value is None and name not in places for name, value in zip((scale, zero_point), values, strict=True)):
             raise _Unknown(f"{label(node)} gets its scale or zero point at run time, and no output gives that")
         stored = [0.0 if value is None else float(value.item()) for value in values]
@@ -172,7 +167,7 @@ class _OutputTracer:
 
     def _joined(self, scope: Scope, node: NodeProto) -> Dequantize | None:
         names = [node.input[slot] for slot in traits(node).slots_of_values(node)]
-        parts = [self.follow(scope, name) for name in names]
+        parts = [self._follow(scope, name) for name in names]
         # A stored filler among codes is a code too.
         distinct = {part for name, part in zip(names, parts, strict=True) if part or not scope.is_constant(name)}
         if not any(distinct):

@@ -25,7 +25,7 @@ _DISABLED_OPTIMIZERS = [
     "DoubleQDQPairsRemover",  # it merges two roundings into one, with a scale of its own
     "WeightBiasQuantization",  # it rounds, or saturates, weights and biases that the file keeps in float
     "QDQPropagationTransformer",  # it adds pairs that the file lacks, and gives int8 ones a type that does not load
-    "Pad_Fusion",  # in onnxruntime 1.24, a MaxPool then no longer sees the zeros that a Pad put in
+    "Pad_Fusion",  # in onnxruntime 1.29, a MaxPool then no longer sees the zeros that a Pad put in
 ]
 
 

@@ -5,8 +5,7 @@ import pytest
 from builders import Graph, run
 
 from faqonnx import Model
-from faqonnx.graph.scope import Scope
-from faqonnx.graph.slicing import clamped, slices
+from faqonnx.graph.scope import Scope, clamped, slices
 
 EDGES = [-(2**63), -(2**31), -6, -5, -2, -1, 0, 2, 4, 5, 6, 2**31 - 2, 2**31 - 1, 2**31, 2**63 - 1]
 

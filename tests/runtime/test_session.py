@@ -46,6 +46,12 @@ TRAPS = {
     "int8 before a move": lambda g, x: g.Neg(g.Reshape(rounded(g, x, 0.02, i8(3)), np.array([0, -1]))),
     "negative scale": lambda g, x: g.Cast(g.ArgMax(rounded(g, x, -0.02), axis=1), to=1),
     "bias of another scale": lambda g, x: g.Gemm(rows(g, x), g.dequantized(8, 8), bias(g, 3e-4)),
+    "alpha": lambda g, x: g.Gemm(rows(g, x), g.dequantized(8, 8), bias(g, 0.0213 * 0.005), alpha=0.5),
+    "alpha on floats": lambda g, x: g.Gemm(
+        g.Reshape(x, np.array([-1, 8])), g.dequantized(8, 8), g.floats(8), alpha=0.5
+    ),
+    "interpolation": lambda g, x: rounded(g, g.Resize(rounded(g, x), "", f32([1, 1, 1.7, 1.7]), mode="linear")),
+    "zeros before a maximum": lambda g, x: g.MaxPool(g.Pad(x, np.array([0, 0, 1, 1] * 2)), kernel_shape=[2, 2]),
     "added bias": lambda g, x: rounded(g, g.Add(g.MatMul(rows(g, x), g.dequantized(8, 8)), bias(g, 3e-4))),
     "float bias": lambda g, x: rounded(
         g, g.Conv(rounded(g, x), g.DequantizeLinear(g.codes(8, 8, 1, 1), f32(1e-10), i8(0)), g.floats(8))

@@ -10,9 +10,8 @@ from faqonnx.base.weight import Array
 from faqonnx.graph.channels.constraints import INTERFACE, ChannelConstraints, Pinned, describe
 from faqonnx.graph.channels.facts import MAX_DEPTH, TensorFacts
 from faqonnx.graph.operators import data_inputs, traits
-from faqonnx.graph.scope import Scope, attribute, input_name, operator
+from faqonnx.graph.scope import Scope, attribute, clamped, input_name, operator, slices
 from faqonnx.graph.shapes import same_axis
-from faqonnx.graph.slicing import clamped, slices
 
 
 class _Carried(NamedTuple):

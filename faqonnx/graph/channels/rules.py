@@ -14,9 +14,8 @@ from faqonnx.base.weight import Array
 from faqonnx.graph.channels.constraints import Pinned, meets
 from faqonnx.graph.channels.state import Tracked, TrackingState
 from faqonnx.graph.operators import ChannelRule, data_inputs, traits
-from faqonnx.graph.scope import attribute, input_name
+from faqonnx.graph.scope import attribute, clamped, input_name, slices
 from faqonnx.graph.shapes import same_axis, span
-from faqonnx.graph.slicing import clamped, slices
 
 
 def tracked_inputs(state: TrackingState, node: NodeProto) -> list[Tracked]:

@@ -38,7 +38,7 @@ class Affine:
             other = _other_addend(use.node, use.slot)
             if not scope.is_constant(other[0]):
                 skip = skip or other
-            elif not name and not other[1] and _meets_filters(layer, scope.constant(other[0])):
+            elif not name and not other[1] and _is_per_filter(layer, scope.constant(other[0])):
                 name = other[0]
         source, step, bias_scale = scope.producer(name), None, None
         if (
@@ -48,10 +48,10 @@ class Affine:
         ):
             name = source.input[0]
             if operator(source) == "DequantizeLinear":
-                step, bias_scale = scope.constant(source.input[1]), _own(scope, source.input[1], filters)
+                step, bias_scale = scope.constant(source.input[1]), _private_vector(scope, source.input[1], filters)
         elif implied and (input_scale := scope.constant(input_name(node, layer.operand.activation_scale))) is not None:
             step = input_scale * layer.scales()[:, 0]
-        bias = _own(scope, name, filters) if plain and not keep_bias else None
+        bias = _private_vector(scope, name, filters) if plain and not keep_bias else None
         if bias is not None and bias.data_type not in (
             (TensorProto.FLOAT, TensorProto.FLOAT16) if step is None else (TensorProto.INT32,)
         ):
@@ -67,7 +67,7 @@ class Affine:
             and not params.block
             and layer.scales().shape == (filters, 1)
         )
-        scale = _own(scope, params.scale, filters) if free else None
+        scale = _private_vector(scope, params.scale, filters) if free else None
         return cls(
             layer=layer,
             bias=bias,
@@ -145,7 +145,7 @@ def _other_addend(add: NodeProto, own_slot: int) -> tuple[str, str, str]:
     return add.input[slot], add.input[slot + 1] if quantized else "", input_name(add, slot + 2) if quantized else ""
 
 
-def _meets_filters(layer: Layer, values: Array | None) -> bool:
+def _is_per_filter(layer: Layer, values: Array | None) -> bool:
     axis = -1 - len(layer.weight.kernel)
     return values is not None and values.ndim >= -axis and values.shape[axis] == values.size == layer.weight.filters
 
@@ -154,7 +154,7 @@ def _is_private(scope: Scope, name: str) -> bool:
     return len(scope.users(name)) == 1
 
 
-def _own(scope: Scope, name: str, size: int) -> TensorProto | None:
+def _private_vector(scope: Scope, name: str, size: int) -> TensorProto | None:
     """Return the stored tensor if it has this many values in one row, and no other node reads it."""
     tensor = scope.tensor(name)
     fits = tensor is not None and np.prod(tensor.dims) == size == (tensor.dims[-1] if len(tensor.dims) == 2 else size)

@@ -89,11 +89,8 @@ def has_free_scales(layer: Layer) -> bool:
 
 def stored_source(scope: Scope, name: str) -> tuple[TensorProto | None, bool]:
     """Return the stored tensor of which this one is only another shape, and whether nothing else reads it."""
-    private = len(scope.users(name)) == 1
-    while (node := scope.producer(name)) is not None and (traits(node).is_reshape or node.op_type == "Identity"):
-        name = node.input[0]
-        private &= len(scope.users(name)) == 1
-    return scope.tensor(name), private
+    home, source, passed = scope.behind(name, lambda node: traits(node).is_reshape or node.op_type == "Identity")
+    return home.tensor(source), all(len(scope.users(each)) == 1 for each in (name, *(node.input[0] for node in passed)))
 
 
 def _store(layer: Layer, name: str, values: Array, for_all: bool) -> bool:
@@ -110,7 +107,7 @@ def _store(layer: Layer, name: str, values: Array, for_all: bool) -> bool:
         scope.model.write(tensor, values.reshape(tensor.dims))
         return False
     like = tensor or TensorProto(data_type=helper.np_dtype_to_tensor_dtype(old.dtype))
-    reader = layer.storage.chain[layer.storage.code_reader]
+    reader = layer.storage.reader
     slot = list(reader.node.input).index(name)
     reader.node.input[slot] = add_initializer(reader.scope, like, f"{name}_copy", values.reshape(old.shape))
     if scope.tensor(name) is None:  # the nodes that computed it would still count as its readers

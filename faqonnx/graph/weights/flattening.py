@@ -4,16 +4,15 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import NodeProto, helper
 
 from faqonnx.base.weight import FeatureMap, UnknownFeatureMap
 from faqonnx.graph.functions import inline, local_functions
-from faqonnx.graph.model import Model
 from faqonnx.graph.operators import data_inputs, traits
+from faqonnx.graph.raw_model import RawModel
 from faqonnx.graph.scope import Scope, attribute, label, operator
 from faqonnx.graph.shapes import infer_shapes
 
-_SMALL = 64  # values; larger tensors cannot be shapes or axes
 _FLATTENERS = ("Flatten", "Reshape")
 
 
@@ -23,7 +22,7 @@ class FeatureMaps:
     Nothing is worked out until a mapping asks, and shapes are inferred only behind a node that may flatten.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: RawModel) -> None:
         self._model = model
 
     def before(self, activation: str, inputs: int) -> FeatureMap | None:
@@ -36,18 +35,8 @@ class FeatureMaps:
 
     @cached_property
     def _root(self) -> Scope:
-        """The model in standard operators, without its functions and its large tensors' values."""
-        source = self._model.proto
-        light = ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions)
-        light.graph.node.extend(source.graph.node)
-        light.graph.input.extend(source.graph.input)
-        light.graph.initializer.extend(
-            each
-            if math.prod(each.dims) <= _SMALL
-            else TensorProto(name=each.name, data_type=each.data_type, dims=each.dims)
-            for each in source.graph.initializer
-        )
-        model = self._model.with_proto(light)
+        """The model in standard operators, without its functions."""
+        model = RawModel.over(self._model)
         inline(model, local_functions(model))
         for _, node in Scope(model).walk():
             if (

@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto
 
 from faqonnx.base.weight import Array, NumberFormat, Weight
 from faqonnx.graph.operators import Operand, View, traits
+from faqonnx.graph.protos import type_name
 from faqonnx.graph.scope import Scope, attribute, input_name
 from faqonnx.graph.weights.steps import Step, apply, shape_after, unpack
 
@@ -97,16 +98,27 @@ class Storage:
     code_type: int  # the ONNX type of the codes
     code_reader: int  # the index in `chain` of the node that takes the codes as integers
     code_reader_step: int  # how many steps come before that node
-    zero_point_slot: int | None  # that node's slot for the codes' zero point
     quant_params: QuantParams
     quant_params_step: int  # how many steps come before the codes meet their scales
-    form: str  # the chain in words, as `inspect` shows it
     tensor: TensorProto
 
     @property
     def home(self) -> Scope:
         """The scope that stores the tensor."""
         return self.chain[0].scope.home(self.chain[0].source)
+
+    @property
+    def form(self) -> str:
+        """The chain in words, as `inspect` shows it."""
+        place = "Constant" if self.chain[0].source in self.home.producers else "initializer"
+        place = "external data" if self.tensor.data_location == TensorProto.EXTERNAL else place
+        stored = f"{type_name(self.tensor.data_type).lower()} {'subgraph ' if self.home.parent else ''}{place}"
+        return " > ".join([stored, *(entry.node.op_type for entry in self.chain)])
+
+    @property
+    def reader(self) -> ChainEntry:
+        """The node that takes the codes as integers."""
+        return self.chain[self.code_reader]
 
     @property
     def operand_shape(self) -> tuple[int, ...]:

@@ -22,9 +22,8 @@ class Pooling:
     @classmethod
     def before(cls, layer: Layer) -> "Pooling | None":
         """Return the one whose output the layer reads, if there is one."""
-        name = layer.activation
-        while (node := layer.scope.producer(name)) is not None and operator(node) in _ON_THE_WAY:
-            name = node.input[0]
+        scope, name, _ = layer.scope.behind(layer.activation, lambda node: operator(node) in _ON_THE_WAY)
+        node = scope.producer(name)
         is_average = node is not None and (operator(node) in _AVERAGES or node.op_type in _QUANTIZED_AVERAGES)
         return cls(layer.scope, node) if node is not None and is_average else None
 
@@ -42,6 +41,6 @@ class Pooling:
         """Return the one axis after the batch's that is not averaged over, in a map of this rank."""
         if self.node.op_type != "ReduceMean":
             return rank - 1 if attribute(self.node, "channels_last") else 1
-        given = self.scope.constant(name) if (name := input_name(self.node, 1)) else attribute(self.node, "axes")
+        given = self.scope.argument(self.node, 1, "axes")
         kept = [] if given is None else sorted(set(range(rank)) - {int(axis) % rank for axis in given})
         return kept[1] if len(kept) == 2 and kept[0] == 0 else None

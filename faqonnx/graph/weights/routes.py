@@ -14,7 +14,7 @@ from onnx import NodeProto, TensorProto
 
 from faqonnx.graph.operators import has_opaque_weights, quantizes, traits
 from faqonnx.graph.scope import Scope, attribute, input_name
-from faqonnx.graph.weights.storage import is_quantized_type
+from faqonnx.graph.weights.stored import is_quantized_type
 
 
 @dataclass(frozen=True)
@@ -162,22 +162,15 @@ def _sources(root: Scope) -> Iterator[tuple[tuple[Scope, str], Content]]:
         single = tensor_type.HasField("shape") and all(axis.dim_value == 1 for axis in tensor_type.shape.dim)
         yield (root, value.name), Content(activations=not single)
     for scope in root.scopes():
-        stored = [(name, tensor.data_type, list(tensor.dims)) for name, tensor in scope.tensors.items()]
-        stored += [
-            (each.values.name, each.values.data_type, list(each.dims)) for each in scope.graph.sparse_initializer
-        ]
+        stored = dict(scope.stored_types)
         for node in scope.nodes:
             for field in node.attribute if node.op_type == "Constant" and node.output[0] not in scope.tensors else ():
                 sizes = list(field.sparse_tensor.dims) or [len(field.ints) + len(field.floats)]
-                stored.append((node.output[0], field.sparse_tensor.values.data_type or TensorProto.FLOAT, sizes))
-        for name, data_type, sizes in stored:
-            if math.prod(sizes) > 1:
-                yield (
-                    (scope, name),
-                    Content(
-                        stored=name, long_axes=sum(size > 1 for size in sizes), quantized=is_quantized_type(data_type)
-                    ),
-                )
+                stored[node.output[0]] = field.sparse_tensor.values.data_type or TensorProto.FLOAT, sizes
+        for name, (data_type, dims) in stored.items():
+            if math.prod(dims) > 1:
+                long_axes = sum(size > 1 for size in dims)
+                yield (scope, name), Content(stored=name, long_axes=long_axes, quantized=is_quantized_type(data_type))
 
 
 def _products_after_softmax(scope: Scope, node: NodeProto) -> Iterator[tuple[Scope, NodeProto]]:

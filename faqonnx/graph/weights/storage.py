@@ -1,6 +1,5 @@
 """Following an operand back to the tensor that stores it."""
 
-import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,31 +7,22 @@ from onnx import NodeProto, TensorProto
 
 from faqonnx.base.weight import Array, NumberFormat
 from faqonnx.graph.element_types import element_type
-from faqonnx.graph.operators import Operand, quantizes, traits
+from faqonnx.graph.operators import Operand, traits
 from faqonnx.graph.protos import type_name
-from faqonnx.graph.scope import Scope, attribute, input_name, label, operator
-from faqonnx.graph.slicing import clamped, slices
+from faqonnx.graph.scope import Scope, attribute, input_name, label, operator, slice_index
 from faqonnx.graph.weights.layer import ChainEntry, QuantParams, Storage
 from faqonnx.graph.weights.steps import Step, lossy, reshape, select, shape_after, transpose, unpack
+from faqonnx.graph.weights.stored import CODE_FORMATS, StoredTensors
 
 MAX_CHAIN = 64
 FLOAT_TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE")
-CODE_FORMATS = {
-    f"{'' if signed else 'U'}INT{bits}": NumberFormat.full(bits, signed)
-    for bits in (2, 4, 8, 16)
-    for signed in (True, False)
-}
 
 
 class Untraceable(Exception):
     """Raised for weights that cannot be rewritten. The message completes "Its quantized weights ..." in a refusal."""
 
 
-def is_quantized_type(data_type: int) -> bool:
-    return (kind := type_name(data_type)) in CODE_FORMATS or kind.startswith(("FLOAT8", "FLOAT4"))
-
-
-def trace(scope: Scope, node: NodeProto, operand: Operand) -> Storage:
+def trace(scope: Scope, node: NodeProto, operand: Operand, stored: StoredTensors) -> Storage:
     """Follow the node's operand back to a stored tensor, and work out how that holds the codes."""
     chain = [ChainEntry(scope=scope, node=node, slot=operand.slot)]
     while (tensor := chain[0].scope.tensor(chain[0].source)) is None:
@@ -42,7 +32,11 @@ def trace(scope: Scope, node: NodeProto, operand: Operand) -> Storage:
             raise Untraceable("are sparse, or are passed into a subgraph as its input")
         if len(chain) > MAX_CHAIN:
             raise Untraceable(f"pass through more than {MAX_CHAIN} nodes")
-        chain.insert(0, ChainEntry(scope=home, node=producer, slot=_data_slot(home, producer)))
+        # A scale or a zero point may be on either side, and be quantized too. The codes are then the larger operand.
+        sides = [
+            stored.origin(home, name)[:2] for name in producer.input[: 2 if operator(producer) in ("Mul", "Sub") else 1]
+        ]
+        chain.insert(0, ChainEntry(scope=home, node=producer, slot=sides.index(max(sides))))
     state = _StorageTracer(shape=tuple(tensor.dims), code_type=tensor.data_type)
     try:
         for index, entry in enumerate(chain[:-1]):
@@ -51,11 +45,6 @@ def trace(scope: Scope, node: NodeProto, operand: Operand) -> Storage:
     except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
         raise Untraceable(f"do not fit the nodes that they pass through ({error})") from error
     assert state.format and state.quant_params
-    home = chain[0].scope.home(chain[0].source)
-    place = "Constant" if chain[0].source in home.producers else "initializer"
-    place = "external data" if tensor.data_location == TensorProto.EXTERNAL else place
-    stored = f"{type_name(tensor.data_type).lower()} {'subgraph ' if home.parent else ''}{place}"
-    form = " > ".join([stored, *(entry.node.op_type for entry in chain)])
     return Storage(
         chain=tuple(chain),
         steps=tuple(state.steps),
@@ -63,34 +52,10 @@ def trace(scope: Scope, node: NodeProto, operand: Operand) -> Storage:
         code_type=state.code_type,
         code_reader=state.code_reader,
         code_reader_step=state.code_reader_step,
-        zero_point_slot=state.zero_point_slot,
         quant_params=state.quant_params,
         quant_params_step=state.quant_params_step,
-        form=form,
         tensor=tensor,
     )
-
-
-def _data_slot(scope: Scope, node: NodeProto) -> int:
-    """Return the slot by which the codes enter. The scale and the zero point may be on either side, and be cast too."""
-    if operator(node) not in ("Mul", "Sub"):
-        return 0
-    return int(_largest_source(scope, node.input[1]) > _largest_source(scope, node.input[0]))
-
-
-def _largest_source(scope: Scope, name: str) -> tuple[bool, int]:
-    """Tell whether codes are among the stored tensors that this one is made of, and the size of the largest such."""
-    best, pending = (False, 0), [(scope, name, False)]
-    for _ in range(MAX_CHAIN):
-        if not pending:
-            break
-        scope, name, quantized = pending.pop()
-        if (tensor := scope.tensor(name)) is not None:
-            best = max(best, (quantized or is_quantized_type(tensor.data_type), math.prod(tensor.dims)))
-        elif (node := scope.producer(name)) is not None:
-            sources = node.input if operator(node) in ("Mul", "Sub") else node.input[:1]
-            pending += [(scope.home(name), source, quantized or quantizes(node)) for source in sources]
-    return best
 
 
 @dataclass
@@ -107,7 +72,6 @@ class _StorageTracer:
     steps: list[Step] = field(default_factory=list)
     code_reader: int = 0
     code_reader_step: int = 0
-    zero_point_slot: int | None = None
     quant_params: QuantParams | None = None
     quant_params_step: int = 0
 
@@ -118,7 +82,7 @@ class _StorageTracer:
     def follow(self, index: int, entry: ChainEntry, output: str) -> None:
         """Take in one node before the layer's own. `output` is the tensor by which the weights leave it."""
         scope, node, kind = entry.scope, entry.node, operator(entry.node)
-        by_hand = self.quant_params is not None and self.quant_params.axis is None and not self.quant_params.scale
+        awaits_scale = self.quant_params is not None and self.quant_params.axis is None and not self.quant_params.scale
         if traits(node).moves_values:
             self.steps.append(_move(scope, node, output, self.shape))
             self.shape = shape_after(self.steps[-1:], self.shape)
@@ -127,12 +91,12 @@ class _StorageTracer:
         elif kind == "Clip" and self.are_codes:
             self._clip(scope, node)
         elif kind == "DequantizeLinear" and self.are_codes:
-            self._dequantize(index, 2, _linear_params(scope, node, self.shape))
+            self._dequantize(index, _linear_params(scope, node, self.shape))
         elif kind == "Cast" and type_name(attribute(node, "to")) in (*FLOAT_TYPES, "INT32"):
             if self.are_codes:
-                self._dequantize(index, None, QuantParams(scope=scope, shape=self.shape))
-        elif kind in ("Sub", "Mul") and self.quant_params and by_hand:
-            self._dequantize_by_hand(entry, self.quant_params)
+                self._dequantize(index, QuantParams(scope=scope, shape=self.shape))
+        elif kind in ("Sub", "Mul") and self.quant_params and awaits_scale:
+            self._take_sub_or_mul(entry, self.quant_params)
         else:
             raise Untraceable(f"pass through the {kind} node {label(node)}")
 
@@ -145,9 +109,7 @@ class _StorageTracer:
             after = [use for use in scope.users(node.output[0]) if operator(use.node) == "DequantizeLinear"]
             params = _linear_params(after[0].scope, after[0].node, self.shape) if after and after[0].node else None
             per_tensor = params and (scale := params.scope.constant(params.scale)) is not None and scale.size == 1
-            self._dequantize(
-                index, None, params if params and per_tensor else QuantParams(scope=scope, shape=self.shape)
-            )
+            self._dequantize(index, params if params and per_tensor else QuantParams(scope=scope, shape=self.shape))
             return
         scale_name = input_name(node, operand.scale) or _scale_applied_later(scope, node)
         params = QuantParams(
@@ -159,7 +121,7 @@ class _StorageTracer:
         if block_index := input_name(node, operand.block_index):
             params = replace(params, block_index=block_index)
             _check_block_index(scope.constant(block_index), attribute(node, "K"), params.block)
-        self._dequantize(index, operand.zero_point, replace(params, axis=operand.views(node, self.shape)[0].axis))
+        self._dequantize(index, replace(params, axis=operand.views(node, self.shape)[0].axis))
         self.code_reader_step = before
 
     def _become_codes(self, code_type: int) -> None:
@@ -167,12 +129,12 @@ class _StorageTracer:
             raise Untraceable(f"are of type {type_name(code_type).lower()}, not integers of 2 to 16 bits")
         self.code_type, self.format, self.are_codes = code_type, CODE_FORMATS[type_name(code_type)], True
 
-    def _dequantize(self, index: int, zero_point: int | None, params: QuantParams) -> None:
-        self.code_reader, self.code_reader_step, self.zero_point_slot = index, len(self.steps), zero_point
+    def _dequantize(self, index: int, params: QuantParams) -> None:
+        self.code_reader, self.code_reader_step = index, len(self.steps)
         self.are_codes = False
         self.quant_params, self.quant_params_step = params, len(self.steps)
 
-    def _dequantize_by_hand(self, entry: ChainEntry, params: QuantParams) -> None:
+    def _take_sub_or_mul(self, entry: ChainEntry, params: QuantParams) -> None:
         """Take in a Sub of the zero point, or a Mul by the scale."""
         scope, node, other = entry.scope, entry.node, entry.node.input[1 - entry.slot]
         zero = params.scope.constant(params.zero_point) if params.zero_point else None
@@ -279,8 +241,7 @@ def _move(scope: Scope, node: NodeProto, output: str, shape: tuple[int, ...]) ->
         case "Unsqueeze":
             return reshape(*np.expand_dims(like, scope.argument(node, 1, "axes")).shape)
         case "Slice":
-            for axis, part in slices(scope, node).items():
-                index[axis] = clamped(part, shape[axis])
+            return select(slice_index(scope, node, shape))
         case "Split":
             axis, place = attribute(node, "axis", 0), list(node.output).index(output)
             sizes = scope.argument(node, 1, "split") or [-(-shape[axis] // len(node.output))] * len(node.output)

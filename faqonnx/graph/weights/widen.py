@@ -28,8 +28,7 @@ class Spread(NamedTuple):
 
 
 def can_widen(layer: Layer) -> bool:
-    storage = layer.storage
-    return operator(storage.chain[storage.code_reader].node) == "DequantizeLinear" and layer.weight.format.bits < 16
+    return operator(layer.storage.reader.node) == "DequantizeLinear" and layer.weight.format.bits < 16
 
 
 def widened(model: Model, spreads: Mapping[str, Spread]) -> Model:
@@ -51,7 +50,7 @@ def widened(model: Model, spreads: Mapping[str, Spread]) -> Model:
 
 def _widen(layer: Layer, spread: Spread) -> None:
     storage, middle = layer.storage, layer.weight.format.middle
-    scope, params = storage.chain[storage.code_reader].scope, storage.quant_params
+    scope, params = storage.reader.scope, storage.quant_params
     codes, scale = apply(storage.steps[: storage.code_reader_step], storage.read()), scope.constant(params.scale)
     assert scale is not None
     zero_point = np.broadcast_to(params.stored_zero_points(), scale.shape)
