@@ -14,8 +14,8 @@ from .chip.mapping.mapping import Mapping as Mapping
 from .compiler.learn import Learning as Learning
 from .compiler.learn import learn_mapping as learn_mapping
 from .conversion.pipeline import convert as convert
-from .conversion.quantize import Quantization as Quantization
-from .conversion.quantize import quantize as quantize
+from .conversion.quantize.pipeline import Quantization as Quantization
+from .conversion.quantize.pipeline import quantize as quantize
 from .conversion.result import Conversion as Conversion
 from .data.dataset import Dataset as Dataset
 from .demo.run import run_demo as run_demo

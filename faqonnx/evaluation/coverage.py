@@ -57,14 +57,14 @@ def find_coverage(model: Model, outputs: Collection[str], differ: Callable[[Sess
 
     judged = shown_by(influence.outputs(outputs))
     waiting = [layer for layer in layers if layer.name not in judged | unread]
-    in_doubt = {layer.name for layer in waiting}
-    unchanged = _mirrored(model, in_doubt, []) if waiting else None
+    unproven = {layer.name for layer in waiting}
+    unchanged = _mirrored(model, unproven, []) if waiting else None
     while unchanged and waiting:
         last = waiting.pop()  # whatever surely feeds it needs no trial of its own
-        if differ(unchanged, _mirrored(model, in_doubt, [last])):
+        if differ(unchanged, _mirrored(model, unproven, [last])):
             judged |= {last.name, *shown_by(_results(last))}
             waiting = [layer for layer in waiting if layer.name not in judged]
-        elif waiting and not differ(unchanged, _mirrored(model, in_doubt, waiting)):
+        elif waiting and not differ(unchanged, _mirrored(model, unproven, waiting)):
             break
     return Coverage(judged=judged, unread=unread)
 

@@ -85,9 +85,9 @@ class Evaluator:
             if self._reference and place >= len(self._kept):
                 expected = outputs if runner is self._reference else self._run(self._reference, batch)
             if self._task is None:
-                self._task = self._study(self._reference or runner, batch, expected or outputs)
+                self._task = self._choose_task(self._reference or runner, batch, expected or outputs)
             scores = scores or Scores(self._task)
-            scores.add(batch, outputs, self._reading(place, batch, expected))
+            scores.add(batch, outputs, self._reference_answers(place, batch, expected))
             if digest:
                 hashed.add(batch)
                 seen.update(fingerprints(batch))
@@ -129,7 +129,7 @@ class Evaluator:
         batches = self.dataset.batches(signature, self._batch_size)
         return refuse_fitted(batches, runner.fitted, self.dataset.name, signature.tokens)
 
-    def _study(self, runner: Runner, batch: Batch, outputs: Outputs) -> Task:
+    def _choose_task(self, runner: Runner, batch: Batch, outputs: Outputs) -> Task:
         """Learn from the first batch how the model is run and judged."""
         run, tokens = None, runner.signature.tokens
         if isinstance(runner, Session):
@@ -155,17 +155,17 @@ class Evaluator:
         outputs, tokens = named_outputs(self._model, batch, runner.real(run(batch.inputs))), runner.signature.tokens
         return {name: output for name, output in outputs.items() if not tokens or name not in tokens.cache_outputs}
 
-    def _reading(self, place: int, batch: Batch, expected: Outputs | None) -> Any:
+    def _reference_answers(self, place: int, batch: Batch, expected: Outputs | None) -> Any:
         """What the task reads from the reference's outputs for this batch, or None if there is no reference."""
         if expected is None:
             return self._kept[place] if self._reference else None
         assert self._task
-        reading = self._task.read(batch, expected)
+        answers = self._task.read(batch, expected)
         if place == len(self._kept) and self._room > 0:
-            self._room -= _bytes_in(reading)
+            self._room -= _bytes_in(answers)
             if self._room >= 0:
-                self._kept.append(reading)
-        return reading
+                self._kept.append(answers)
+        return answers
 
 
 def _bytes_in(value: Any) -> int:

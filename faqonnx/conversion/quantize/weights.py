@@ -67,8 +67,7 @@ class _Writer:
     def __init__(self, bits: int, per_channel: bool) -> None:
         self._bits, self._per_channel = bits, per_channel
         self._tables: dict[tuple[Scope, str], list[str]] = {}
-        self._dequantized: dict[tuple[Scope, str, int | None], str] = {}
-        self._mended: dict[tuple[Scope, str, int | None, bytes], str] = {}
+        self._layers: dict[tuple[Scope, str, int | None, bytes], str] = {}
 
     def table(self, scope: Scope, node: NodeProto, table: TensorProto) -> None:
         """The quantizer would give an embedding unsigned codes and one scale. Most are then tiny, and a stuck bit swamps them."""
@@ -84,13 +83,17 @@ class _Writer:
             place + 1, helper.make_node("DequantizeLinear", [node.output[0], *grid], [rows], name, axis=-1)
         )
 
-    def layer(self, scope: Scope, node: NodeProto, operand: Operand, name: str, weights: Array) -> None:
-        home, axis = scope.home(name), scale_axis(node, operand, weights.shape, self._per_channel)
+    def layer(
+        self, scope: Scope, node: NodeProto, operand: Operand, name: str, weights: Array, least: Array | float = 0
+    ) -> Array:
+        """Point the node at the codes of these weights, and return their scales, none of which is below `least`."""
         # The node goes beside the codes: onnxruntime cannot load a subgraph that dequantizes a MatMul's from outside.
-        if (key := (home, name, axis)) not in self._dequantized:
-            stored = _store(home, name, *_rounded(weights, self._bits, axis), CODE_TYPES[self._bits])
-            self._dequantized[key] = _dequantize(home, stored, axis)
-        node.input[operand.slot] = self._dequantized[key]
+        home, axis = scope.home(name), scale_axis(node, operand, weights.shape, self._per_channel)
+        codes, scale = _rounded(weights, self._bits, axis, least)
+        if (key := (home, name, axis, scale.tobytes())) not in self._layers:
+            self._layers[key] = _dequantize(home, _store(home, name, codes, scale, CODE_TYPES[self._bits]), axis)
+        node.input[operand.slot] = self._layers[key]
+        return scale
 
     def mend(
         self, scope: Scope, node: NodeProto, operand: Operand, name: str, weights: Array, bias: Array | None
@@ -110,10 +113,7 @@ class _Writer:
         least = least if least.size == scale.size and axis is not None else least.max()
         if given and given.code_type == CODE_TYPES[self._bits] and (scale >= least).all():
             return
-        codes, scale = _rounded(weights, self._bits, axis, least)
-        if (key := (scope, name, axis, scale.tobytes())) not in self._mended:
-            self._mended[key] = _dequantize(scope, _store(scope, name, codes, scale, CODE_TYPES[self._bits]), axis)
-        node.input[operand.slot] = self._mended[key]
+        scale = self.layer(scope, node, operand, name, weights, least)
         if step is not None and bias is not None and operand.bias is not None:
             codes = np.rint(bias.astype(np.float64) / (step * scale))
             stored = _store(scope, f"{label(node)}.bias", codes, step * scale, TensorProto.INT32)

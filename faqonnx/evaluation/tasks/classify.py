@@ -15,15 +15,15 @@ from faqonnx.evaluation import estimates
 from faqonnx.evaluation.figure import Figure, against_original
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.tasks.chance import require_fitting_labels
-from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness, vector_outputs
-from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
+from faqonnx.evaluation.tasks.numeric import NumericTask
+from faqonnx.evaluation.tasks.task import Example, Measurements, Outputs
 from faqonnx.graph.model import Model
 
 _SIGNAL = 64  # values; an output with fewer may have as many as the input by chance
 _LAST = 1 << 30  # the rank of a label among scores that hold NaN
 
 
-class Classification(Task):
+class Classification(NumericTask):
     """A label is a class number."""
 
     name = "classify"
@@ -31,16 +31,15 @@ class Classification(Task):
 
     def __init__(self, example: Example) -> None:
         super().__init__(example)
-        first, source = next(iter(example.outputs.values())), example.dataset.source if example.dataset else None
+        first, source = example.first_output, example.dataset.source if example.dataset else None
         self._gives_classes = (
             (first.dtype.kind != "f" and first[0].size == 1)
             or first.dtype in (np.int64, np.bool_)
             or example.last_operators[:1] == ["ArgMax"]
         )
         self._names_the_class = self._gives_classes and first[0].size == 1 and first.dtype != np.bool_
-        self._axis, self._doubt = _class_axis(example, has_scores=not self._gives_classes)
+        self._axis, self._guess = _class_axis(example, has_scores=not self._gives_classes)
         self._classes = None if self._names_the_class else first[0].size
-        self._vectors = vector_outputs(example.outputs)
         self._class_folders = source.class_folders if source else None
         self._listed_classes = source.listed_classes if source else None
 
@@ -65,7 +64,7 @@ class Classification(Task):
             measured |= {"label": labels, "rank": self._rank(ours[0], labels)}
         if reference is None:
             return measured
-        measured |= measure_likeness(ours, reference)
+        measured |= super().measure(batch, ours, reference)
         if (expected := self._predictions(reference[0])) is not None:
             same = ((self._predictions(ours[0]) == expected) & (expected >= 0)).reshape(len(expected), -1)
             measured |= {"agreement": same.mean(1), "reference answer": expected.ravel()}
@@ -81,8 +80,8 @@ class Classification(Task):
             figures.append(
                 Figure("agreement", "Agreement", "agreement", meaning, estimates.share(agreement), constant=commonest)
             )
-        of_first_output = [replace(figure, outputs=(self.judged_outputs[0],), guess=self._doubt) for figure in figures]
-        return of_first_output + likeness_figures(measurements, self.judged_outputs, self._vectors)
+        of_first_output = [replace(figure, outputs=(self.judged_outputs[0],), guess=self._guess) for figure in figures]
+        return of_first_output + super().figures(measurements)
 
     def _by_labels(self, measurements: Measurements) -> list[Figure]:
         labels, ranks = measurements["label"], measurements["rank"]
@@ -99,9 +98,6 @@ class Classification(Task):
                 figures[0], estimates.share(theirs == 0), estimates.points_lost(theirs == 0, ranks == 0)
             )
         return figures
-
-    def closeness(self, measurements: Measurements) -> Closeness:
-        return numeric_closeness(measurements)
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array | None:
         ours, expected = (self._predictions(next(iter(side.values()))) for side in (outputs, fault_free))
@@ -170,7 +166,7 @@ def _commonest(classes: Array, count: int = 1) -> float | None:
 
 
 def _class_axis(example: Example, *, has_scores: bool) -> tuple[int | None, str]:
-    """The first output's axis of classes, if it has one, and a doubt if that is only the usual one."""
+    """The first output's axis of classes, if it has one, and a clause that says so if it is only guessed."""
     first, channels = example.first_output, example.options.channels
     axes = [axis for axis in range(1, first.ndim) if first.shape[axis] > 1] if has_scores else []
     if first.ndim < 3 or not axes:

@@ -7,16 +7,15 @@ import numpy as np
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
-from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness
-from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
+from faqonnx.evaluation.tasks.numeric import NumericTask, output_sums
+from faqonnx.evaluation.tasks.task import Example, Outputs
 
 _NAMES = re.compile(r"embed|hidden_state|pooler|pooled", re.IGNORECASE)
 _NORMS = ("LpNormalization", "LayerNormalization", "SkipLayerNormalization", "RMSNormalization")
 _CRITICAL_COSINE = 0.99
 
 
-class Embedding(Task):
+class Embedding(NumericTask):
     """A first output with a vector for each position is pooled: it is averaged over the positions that are not masked.
 
     Further outputs may be anything, such as heat maps, so they are compared whole.
@@ -27,7 +26,9 @@ class Embedding(Task):
 
     def __init__(self, example: Example) -> None:
         super().__init__(example)
-        self.judged_outputs = list(_embeddings(example.outputs))
+        self.judged_outputs = self._vectors = [
+            name for name in self._vectors if example.outputs[name].dtype.kind == "f"
+        ]
         if not self.judged_outputs:
             raise InputError("The model has no output that is a vector of real numbers, as --task embed needs.")
         if example.batch.labels is not None and not example.options.metric:
@@ -49,31 +50,17 @@ class Embedding(Task):
         masks = [
             batch.rows(array) for name, array in batch.inputs.items() if "mask" in name.lower() and array.ndim == 2
         ]
-        return _vectors(outputs, masks)
-
-    def measure(self, batch: Batch, ours: list[Array], reference: list[Array] | None) -> dict[str, Array]:
-        return {} if reference is None else measure_likeness(ours, reference)
-
-    def figures(self, measurements: Measurements) -> list[Figure]:
-        return likeness_figures(measurements, self.judged_outputs, self.judged_outputs)
-
-    def closeness(self, measurements: Measurements) -> Closeness:
-        return numeric_closeness(measurements)
+        return self._embeddings(outputs, masks)
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
         """A campaign's engine keeps no masks, so here all positions are pooled."""
-        measured = measure_likeness(_vectors(outputs, []), _vectors(fault_free, []))
-        turned = [column[:, 0] < _CRITICAL_COSINE for name, column in measured.items() if name.startswith("likeness ")]
+        sums = output_sums(self._embeddings(outputs, []), self._embeddings(fault_free, []))
+        turned = [each.cosines < _CRITICAL_COSINE for each in sums]
         return np.asarray(np.any(np.broadcast_arrays(*turned), 0))
 
-
-def _embeddings(outputs: Outputs) -> Outputs:
-    return {name: output for name, output in outputs.items() if output.dtype.kind == "f" and output[0].size > 1}
-
-
-def _vectors(outputs: Outputs, masks: list[Array]) -> list[Array]:
-    first, *others = _embeddings(outputs).values()
-    return [_pooled(first, masks), *(_masked(output, masks) for output in others)]
+    def _embeddings(self, outputs: Outputs, masks: list[Array]) -> list[Array]:
+        first, *others = (outputs[name] for name in self.judged_outputs)
+        return [_pooled(first, masks), *(_masked(output, masks) for output in others)]
 
 
 def _masked(output: Array, masks: list[Array]) -> Array:

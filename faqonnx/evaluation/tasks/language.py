@@ -13,10 +13,11 @@ from faqonnx.data.batches import Batch
 from faqonnx.data.signature import Signature
 from faqonnx.data.tokens import TokenInputs
 from faqonnx.evaluation import estimates
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.evaluation.figure import Figure
 from faqonnx.evaluation.scores import NOT_FINITE
 from faqonnx.evaluation.tasks.causality import sees_later_tokens
-from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
+from faqonnx.evaluation.tasks.task import Example, Measurements, Outputs, Task
 
 _NO_LOGITS = re.compile(r"embed|hidden", re.IGNORECASE)
 _FAR_KL = math.log(2)  # about where the perplexity doubles
@@ -25,7 +26,7 @@ _NUMBER = "{:.5g}"
 _CHECK_TEXT = "Check that the tokenizer is the model's own, and give ordinary text that the model knows, or more of it."
 
 
-class Reading(NamedTuple):
+class Logits(NamedTuple):
     """The logits, and for each position [samples, tokens] the best token and the log of the softmax's denominator."""
 
     logits: Array
@@ -70,7 +71,7 @@ class Language(Task):
         output = logits_name(example, tokens)
         return output is not None and not sees_later_tokens(example, tokens, output)
 
-    def read(self, batch: Batch, outputs: Outputs) -> Reading:
+    def read(self, batch: Batch, outputs: Outputs) -> Logits:
         logits = outputs[self._output]
         rows = logits.reshape(-1, logits.shape[2])
         best, log_total = np.empty(len(rows), np.int32), np.empty(len(rows))
@@ -81,9 +82,9 @@ class Language(Task):
                 shifted = values - top
                 log_total[block] = top[:, 0] + np.log(np.exp(shifted, out=shifted).sum(1), dtype=np.float64)
         best[~np.isfinite(log_total)] = -1
-        return Reading(logits, best.reshape(logits.shape[:2]), log_total.reshape(logits.shape[:2]))
+        return Logits(logits, best.reshape(logits.shape[:2]), log_total.reshape(logits.shape[:2]))
 
-    def measure(self, batch: Batch, ours: Reading, reference: Reading | None) -> dict[str, Array]:
+    def measure(self, batch: Batch, ours: Logits, reference: Logits | None) -> dict[str, Array]:
         ids = batch.rows(batch.inputs[self._ids])
         present = (
             batch.rows(batch.inputs[self._mask])[:, -ids.shape[1] :] != 0 if self._mask else np.ones_like(ids, bool)
@@ -175,9 +176,9 @@ class Language(Task):
             ),
         ]
 
-    def closeness(self, measurements: Measurements) -> Closeness:
+    def compare(self, measurements: Measurements) -> Comparison:
         kl = float(measurements["divergence"].sum() / max(measurements["tokens"].sum(), 1))
-        return Closeness(score=-kl, far=kl > _FAR_KL, telling=self._reads_the_text(measurements))
+        return Comparison(score=-kl, is_far=kl > _FAR_KL, is_conclusive=self._reads_the_text(measurements))
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
         """A campaign's engine keeps no masks, so here all positions count."""
@@ -217,8 +218,8 @@ class Language(Task):
     def _blind_loss(self, measurements: Measurements) -> float:
         """The loss of guessing each token by the frequencies of all the others, with Witten and Bell's smoothing.
 
-        Those frequencies give the text's topic away, which a ruined model does not know. So the guess is made up to twice
-        as perplexed, as long as it stays well ahead of one that takes all tokens alike.
+        Those frequencies give the text's topic away, which a ruined model does not know. So ln 2 is added, which doubles
+        the perplexity, but at most up to ln(vocabulary / 4): a guess that takes all tokens alike must stay clearly worse.
         """
         counts = np.unique(measurements["targets"], return_counts=True)[1]
         if not len(counts):
@@ -254,14 +255,14 @@ def _blocks(rows: Array) -> Iterator[tuple[slice, Array]]:
     return ((block, rows[block].astype(np.float32, copy=False)) for block in blocks(len(rows), rows.shape[1], _BLOCK))
 
 
-def _losses(reading: Reading, targets: Array) -> Array:
+def _losses(side: Logits, targets: Array) -> Array:
     """The negative log of each target's probability."""
     with np.errstate(invalid="ignore"):
-        own = np.take_along_axis(reading.logits[:, :-1], targets[..., None], 2)[..., 0]
-        return np.asarray(reading.log_total[:, :-1] - own)
+        own = np.take_along_axis(side.logits[:, :-1], targets[..., None], 2)[..., 0]
+        return np.asarray(side.log_total[:, :-1] - own)
 
 
-def _divergences(ours: Reading, reference: Reading) -> Array:
+def _divergences(ours: Logits, reference: Logits) -> Array:
     """KL(reference || ours) at each position."""
     width, found = ours.logits.shape[2], np.empty(ours.best.size)
     totals = [side.log_total.reshape(-1, 1).astype(np.float32) for side in (ours, reference)]

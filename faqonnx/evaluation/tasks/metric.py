@@ -19,8 +19,9 @@ from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch, spread
 from faqonnx.data.labels import join_labels
 from faqonnx.evaluation import estimates
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
+from faqonnx.evaluation.tasks.task import Example, Measurements, Outputs, Task
 
 MAX_KEPT_BYTES = 1 << 31
 _RESAMPLES = 400
@@ -35,7 +36,7 @@ _RUINS: tuple[Callable[[Array], Array], ...] = (
 )
 
 
-class Reading(NamedTuple):
+class _Wrapped(NamedTuple):
     """What the model's own task read, and the outputs themselves."""
 
     inner: Any
@@ -99,14 +100,10 @@ class UsersMetric(Task):
         self._kept_bytes = 0
         self._read: dict[str, set[str]] = {}  # for each figure, the outputs that were seen to move it
 
-    @classmethod
-    def recognises(cls, example: Example) -> bool:
-        return False
+    def read(self, batch: Batch, outputs: Outputs) -> _Wrapped:
+        return _Wrapped(self.inner.read(batch, outputs), list(outputs.values()))
 
-    def read(self, batch: Batch, outputs: Outputs) -> Reading:
-        return Reading(self.inner.read(batch, outputs), list(outputs.values()))
-
-    def measure(self, batch: Batch, ours: Reading, reference: Reading | None) -> dict[str, Array]:
+    def measure(self, batch: Batch, ours: _Wrapped, reference: _Wrapped | None) -> dict[str, Array]:
         measured = self._measure_inner(batch, ours, reference)
         inputs = {name: batch.rows(array) for name, array in batch.inputs.items()} if self._takes_inputs else None
         arguments = _Arguments(ours.outputs, reference.outputs if reference else None, batch.labels, inputs)
@@ -153,8 +150,8 @@ class UsersMetric(Task):
             ),
         ]
 
-    def closeness(self, measurements: Measurements) -> Closeness:
-        return self.inner.closeness(measurements)
+    def compare(self, measurements: Measurements) -> Comparison:
+        return self.inner.compare(measurements)
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array | None:
         return self.inner.changed(outputs, fault_free)
@@ -173,7 +170,7 @@ class UsersMetric(Task):
         with users_code(state["_label"], "Each worker needs the modules that it imports."):
             vars(self).update(state, _function=cloudpickle.loads(state["_function"]))
 
-    def _measure_inner(self, batch: Batch, ours: Reading, reference: Reading | None) -> dict[str, Array]:
+    def _measure_inner(self, batch: Batch, ours: _Wrapped, reference: _Wrapped | None) -> dict[str, Array]:
         """The targets may mean something only to the user's function. Then the task is measured without them."""
         readings = ours.inner, reference.inner if reference else None
         if self._by_sample is None and batch.labels is not None:

@@ -10,31 +10,28 @@ from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
 from faqonnx.data.labels import are_whole_numbers
 from faqonnx.evaluation import estimates
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.evaluation.figure import Figure
-from faqonnx.evaluation.tasks.likeness import (
+from faqonnx.evaluation.tasks.numeric import (
+    FAR_DB,
     RUINED_NOISE,
+    NumericTask,
+    best_constant,
     excerpt,
-    likeness_figures,
-    measure_likeness,
-    numeric_closeness,
-    padded_alike,
-    variation_kept,
-    vector_outputs,
+    output_sums,
+    sqnr,
 )
-from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
+from faqonnx.evaluation.tasks.task import Example, Measurements, Outputs
 
 _CRITICAL_ERROR = 0.1  # of the size of a sample's outputs, which is an SQNR of 20 dB
+_FAR_KEPT = 0.75  # of the variation, at which the error is half as large as that
 
 
-class Regression(Task):
+class Regression(NumericTask):
     """A label is the value that the first output should have."""
 
     name = "regress"
     headlines = ("explained", "cosine", "rmse")
-
-    def __init__(self, example: Example) -> None:
-        super().__init__(example)
-        self._vectors = vector_outputs(example.outputs)
 
     @classmethod
     def recognises(cls, example: Example) -> bool:
@@ -48,7 +45,7 @@ class Regression(Task):
         )
 
     def measure(self, batch: Batch, ours: list[Array], reference: list[Array] | None) -> dict[str, Array]:
-        measured = {} if reference is None else measure_likeness(*padded_alike(ours, reference))
+        measured = {} if reference is None else super().measure(batch, *_padded_alike(ours, reference))
         if batch.labels is not None:
             measured["error"] = self._errors(ours[0], batch.labels)
             measured["labels"] = np.concatenate([excerpt(np.reshape(label, (1, -1))) for label in batch.labels])
@@ -65,10 +62,8 @@ class Regression(Task):
                 figures.append(
                     Figure(name, label, label, meaning, rmse, "{:.5g}", constant, "higher", outputs=(first,))
                 )
-        if likeness := likeness_figures(measurements, self.judged_outputs, self._vectors):
-            cosine, sqnr = likeness
-            figures += [cosine, sqnr] if self._vectors else [sqnr]
-        if kept := variation_kept(measurements):
+        figures += [each for each in super().figures(measurements) if not each.blind_spot]
+        if kept := self._variation_kept(measurements):
             meaning = (
                 "The share of the variation of the original's outputs between samples that the model keeps."
                 " A constant keeps 0%."
@@ -76,15 +71,31 @@ class Regression(Task):
             figures.append(Figure("explained", "Variation kept", "share of variation kept", meaning, kept, constant=0))
         return figures
 
-    def closeness(self, measurements: Measurements) -> Closeness:
-        closeness, kept = numeric_closeness(measurements), variation_kept(measurements)
-        return replace(closeness, far=closeness.score < 6 or kept.value < 0.75, telling=True) if kept else closeness
+    def compare(self, measurements: Measurements) -> Comparison:
+        comparison = super().compare(measurements)
+        if not (kept := self._variation_kept(measurements)):
+            return comparison
+        return replace(comparison, is_far=comparison.score < FAR_DB or kept.value < _FAR_KEPT, is_conclusive=True)
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
-        measured = measure_likeness(*padded_alike(list(outputs.values()), list(fault_free.values())))
-        energies = [column for name, column in measured.items() if name.startswith("likeness ")]
-        too_far = [~(column[:, 2] <= _CRITICAL_ERROR**2 * column[:, 1]) for column in energies]
+        sums = output_sums(*_padded_alike(list(outputs.values()), list(fault_free.values())))
+        too_far = [~(each.noise <= _CRITICAL_ERROR**2 * each.signal) for each in sums]
         return np.asarray(np.any(np.broadcast_arrays(*too_far), 0))
+
+    def _variation_kept(self, measurements: Measurements) -> estimates.Estimate | None:
+        """One less the error's power over that of the original's variation between samples, for the worst output.
+
+        No offset inflates it. An output that never varies is held against its power instead. None if no output varies.
+        """
+        outputs = self._sums(measurements)
+        constants = [best_constant(each.excerpts)[1] for each in outputs]
+        if not np.isfinite(constants).any():
+            return None
+        ratios = [
+            sqnr(each.signal * (10 ** (-constant / 10) if math.isfinite(constant) else 1), each.noise)
+            for each, constant in zip(outputs, constants, strict=True)
+        ]
+        return estimates.lowest(ratios).mapped(lambda decibels: 1 - 10 ** min(-decibels / 10, 30))
 
     def _errors(self, output: Array, labels: Array) -> Array:
         """For each sample, the sum of its squared errors and the number of its values."""
@@ -102,6 +113,18 @@ class Regression(Task):
                 )
             errors.append((np.square(values.ravel() - target.ravel().astype(np.float64)).sum(), values.size))
         return np.array(errors)
+
+
+def _padded_alike(outputs: list[Array], reference: list[Array]) -> tuple[list[Array], list[Array]]:
+    """Fill up outputs whose length varies with zeros, so that whatever one side lacks counts as error."""
+    if [(each.ndim, len(each)) for each in outputs] != [(each.ndim, len(each)) for each in reference]:
+        return outputs, reference
+
+    def padded(array: Array, other: Array) -> Array:
+        missing = [(0, max(theirs - own, 0)) for own, theirs in zip(array.shape, other.shape, strict=True)]
+        return array if array.shape == other.shape else np.pad(array, missing)
+
+    return list(map(padded, outputs, reference)), list(map(padded, reference, outputs))
 
 
 def _rmse(errors: Array, labels: Array) -> tuple[estimates.Estimate, float]:

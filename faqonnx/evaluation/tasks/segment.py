@@ -11,25 +11,27 @@ from faqonnx.data.batches import Batch
 from faqonnx.data.labels import are_whole_numbers
 from faqonnx.evaluation import estimates
 from faqonnx.evaluation.class_means import ClassMeans
+from faqonnx.evaluation.comparison import Comparison
 from faqonnx.evaluation.figure import Figure, against_original
-from faqonnx.evaluation.tasks.likeness import likeness_figures, measure_likeness, numeric_closeness, vector_outputs
-from faqonnx.evaluation.tasks.task import Closeness, Example, Measurements, Outputs, Task
+from faqonnx.evaluation.tasks.numeric import NumericTask
+from faqonnx.evaluation.tasks.task import Example, Measurements, Outputs
 
 _WHITE = 255  # in a label: void in VOC and Cityscapes, but the object in a mask that was saved in black and white
 _MOST_CLASSES = 1024  # of a model that gives each pixel's class itself
 _KEEP_RANGE = ("Resize", "Upsample")  # operators that leave a probability one
 _CRITICAL_SHARE = 0.01  # of a picture's pixels
 _NEAR_CONSTANT = 0.05
+_FAR_MIOU = 0.6  # with the original's masks
 
 
-class Reading(NamedTuple):
+class Masks(NamedTuple):
     """Each pixel's class, as [samples, height, width], and the outputs that gave it."""
 
     masks: Array
     outputs: list[Array]
 
 
-class Segmentation(Task):
+class Segmentation(NumericTask):
     """A label is a mask [height, width] of class numbers. Pixels below 0 are not judged, nor are those of 255 if void."""
 
     name = "segment"
@@ -51,9 +53,9 @@ class Segmentation(Task):
         scores = 1 if self._axis is None else first.shape[self._axis]
         self._names_classes = scores == 1 and (first.dtype.kind != "f" or _last_operator(example) == "ArgMax")
         self._classes = _MOST_CLASSES if self._names_classes and first.dtype != np.bool_ else max(scores, 2)
-        self._vectors, self._mask_255 = vector_outputs(example.outputs), example.options.mask_255
+        self._mask_255 = example.options.mask_255
         self._threshold: float | None
-        self._threshold, self._doubt = (None, "") if scores > 1 or self._names_classes else _threshold(example)
+        self._threshold, self._guess = (None, "") if scores > 1 or self._names_classes else _threshold(example)
         if self._threshold is not None:
             self.notes.append(f"A pixel is foreground where the model's one score is above {self._threshold:g}.")
         # The class that 255 stands for if it is not void. A model of 3 to 255 classes has none.
@@ -80,13 +82,13 @@ class Segmentation(Task):
             return True
         return first.ndim == 4 and size in (first.shape[1:3], first.shape[2:]) and first[0].size > 4 * size[0] * size[1]
 
-    def read(self, batch: Batch, outputs: Outputs) -> Reading:
-        return Reading(self._masks(outputs), list(outputs.values()))
+    def read(self, batch: Batch, outputs: Outputs) -> Masks:
+        return Masks(self._masks(outputs), list(outputs.values()))
 
-    def measure(self, batch: Batch, ours: Reading, reference: Reading | None) -> dict[str, Array]:
+    def measure(self, batch: Batch, ours: Masks, reference: Masks | None) -> dict[str, Array]:
         measured: dict[str, Array] = {}
         if reference is not None:
-            measured |= measure_likeness(ours.outputs, reference.outputs)
+            measured |= super().measure(batch, ours.outputs, reference.outputs)
             measured["agreement"] = ((ours.masks == reference.masks) & (ours.masks >= 0)).mean((1, 2))
             measured["against reference"] = self._overlaps(ours.masks, list(reference.masks))
         if batch.labels is not None:
@@ -98,14 +100,14 @@ class Segmentation(Task):
 
     def figures(self, measurements: Measurements) -> list[Figure]:
         figures, by_reference = [], measurements.get("against reference")
-        by_labels, doubt = self._by_labels(measurements)
+        by_labels, guess = self._by_labels(measurements)
         if sides := by_labels or ([] if by_reference is None else [by_reference]):
             truth, label = ("the labelled", "mIoU") if by_labels else ("the original's", "mIoU with the original")
             meaning = (
                 f"The overlap of each class's pixels with {truth} ones, over their union, averaged over the classes."
             )
             means, constant = _mean_ious(*sides, all_known=not self._names_classes), _constant_miou(sides[0])
-            figures.append(Figure("miou", label, "mIoU", meaning, means.mean(0), constant=constant, guess=doubt))
+            figures.append(Figure("miou", label, "mIoU", meaning, means.mean(0), constant=constant, guess=guess))
             if len(sides) > 1:
                 figures += against_original(figures[0], means.mean(1), means.points_lost(before=1, after=0))
         if by_reference is not None:
@@ -114,27 +116,22 @@ class Segmentation(Task):
             commonest = areas.max() / max(areas.sum(), 1)
             figures.append(Figure("agreement", "Pixel agreement", "agreement", meaning, agreement, constant=commonest))
         of_masks = [
-            replace(each, outputs=(self.judged_outputs[0],), guess=self._doubt or each.guess) for each in figures
+            replace(each, outputs=(self.judged_outputs[0],), guess=self._guess or each.guess) for each in figures
         ]
-        return of_masks + likeness_figures(measurements, self.judged_outputs, self._vectors)
+        return of_masks + super().figures(measurements)
 
-    def closeness(self, measurements: Measurements) -> Closeness:
+    def compare(self, measurements: Measurements) -> Comparison:
         overlaps = measurements["against reference"]
-        if (
-            np.count_nonzero(overlaps[:, 2].sum(0)) < 2
-        ):  # the original finds nothing, so only the scores can be compared
-            numeric = numeric_closeness(measurements)
-            return Closeness(score=numeric.score, far=numeric.far, telling=False)
+        if _is_one_class(overlaps):  # the original finds nothing, so only the scores can be compared
+            return replace(super().compare(measurements), is_conclusive=False)
         miou = _mean_iou(overlaps)
-        return Closeness(score=miou, far=miou < 0.6, telling=True)
+        return Comparison(score=miou, is_far=miou < _FAR_MIOU, is_conclusive=True)
 
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array:
         return np.asarray((self._masks(outputs) != self._masks(fault_free)).mean((1, 2)) > _CRITICAL_SHARE)
 
     def require_something_to_lose(self, measurements: Measurements) -> None:
-        if (overlaps := measurements.get("against reference")) is not None and np.count_nonzero(
-            overlaps[:, 2].sum(0)
-        ) < 2:
+        if (overlaps := measurements.get("against reference")) is not None and _is_one_class(overlaps):
             raise InputError(
                 f"The original gives every pixel of {self.data_name} the same class, so there is nothing to lose. Check"
                 " the preprocessing, and give pictures that show several of its classes."
@@ -156,21 +153,21 @@ class Segmentation(Task):
         return measured
 
     def _by_labels(self, measurements: Measurements) -> tuple[list[Array], str]:
-        """The overlaps of the model and then of the original with the labels, as far as there are any, and a doubt."""
+        """The overlaps of the model and then of the original with the labels, as far as there are any, and any guess."""
         names = [name for name in ("against labels", "reference against labels") if name in measurements]
         white = measurements.get("white against labels")
         if white is None or not white.any():
             return [measurements[name] for name in names], ""
         labelled = measurements["against labels"][:, 2].sum(0)
-        meaning, doubt = self._mask_255 or ("void" if labelled[1:].any() else "object"), ""
+        meaning, guess = self._mask_255 or ("void" if labelled[1:].any() else "object"), ""
         if not self._mask_255 and not (self._names_classes and labelled[2:].any()):  # then it has over two classes
-            doubt = (
+            guess = (
                 f"255 in the masks may mark pixels that are not to be judged, or the class {self._white_class}, and was"
                 f" guessed to mean {meaning}. Give --mask-255 void or --mask-255 object"
             )
-            if (note := f"{doubt}.") not in self.notes:
+            if (note := f"{guess}.") not in self.notes:
                 self.notes.append(note)
-        return [measurements[name] + (meaning == "object") * measurements[f"white {name}"] for name in names], doubt
+        return [measurements[name] + (meaning == "object") * measurements[f"white {name}"] for name in names], guess
 
     def _masks(self, outputs: Outputs) -> Array:
         """A pixel whose scores hold NaN, or whose class is out of range, gets the class -1, which agrees with none."""
@@ -215,7 +212,7 @@ def _last_operator(example: Example) -> str | None:
 
 
 def _threshold(example: Example) -> tuple[float, str]:
-    """Above what a pixel's one score means foreground, and a doubt unless the graph or a negative score tells."""
+    """Above what a pixel's one score means foreground, and a clause that says so if that is only guessed."""
     if _last_operator(example) in ("Sigmoid", "HardSigmoid"):
         return 0.5, ""
     if example.first_output.min() < 0 or "logit" in next(iter(example.outputs)).lower():
@@ -252,6 +249,10 @@ def _class_axis(example: Example) -> int:
             " Give --channels first or --channels last."
         )
     return axes[0]
+
+
+def _is_one_class(overlaps: Array) -> bool:
+    return bool(np.count_nonzero(overlaps[:, 2].sum(0)) < 2)
 
 
 def _mean_iou(overlaps: Array) -> float:

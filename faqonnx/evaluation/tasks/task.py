@@ -66,13 +66,6 @@ class Example:
         return picture_size(self.batch.inputs.values())
 
 
-@dataclass(frozen=True)
-class Closeness:
-    score: float
-    far: bool
-    telling: bool
-
-
 class Task(ABC):
     """One way of judging outputs. Labels mean whatever the task makes of them."""
 
@@ -86,9 +79,9 @@ class Task(ABC):
         self.judged_outputs = list(example.outputs)  # those that the figures read; a task that reads fewer says so
 
     @classmethod
-    @abstractmethod
     def recognises(cls, example: Example) -> bool:
         """Whether the model leaves no doubt that this is its task."""
+        return False
 
     def read(self, batch: Batch, outputs: Outputs) -> Any:
         """Take from the outputs what the task judges. The reference's is kept from one model to the next."""
@@ -102,17 +95,16 @@ class Task(ABC):
     def figures(self, measurements: Measurements) -> list[Figure]:
         """The figures that these measurements allow, which depends on whether there were labels and a reference."""
 
+    @abstractmethod
     def compare(self, measurements: Measurements) -> Comparison:
         """Sum up measurements that were made against a reference, perhaps on few or made-up samples."""
-        old = self.closeness(measurements)  # type: ignore[attr-defined]
-        return Comparison(old.score, old.far, old.telling)
 
-    @abstractmethod
     def changed(self, outputs: Outputs, fault_free: Outputs) -> Array | None:
         """For each sample, whether the model's answer is another than without faults. A campaign calls that critical.
 
         None if the model gives no answer that could be told apart.
         """
+        return None
 
     def classes(self, outputs: Outputs) -> Array | None:
         """Each sample's one class, if the task has such a thing. A campaign stores it, and compares it with the label."""
