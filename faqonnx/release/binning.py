@@ -23,8 +23,9 @@ from faqonnx.release.checks import Check, check_weights, problems_of, status_of
 from faqonnx.release.chip_evaluator import ChipEvaluator, Treatment
 from faqonnx.release.gate_settings import GateSettings
 from faqonnx.release.image_checks import check_image
-from faqonnx.release.lot import ChipResult, Earlier, Shipment
+from faqonnx.release.lot import Earlier, Shipment
 from faqonnx.release.lot_maps import cumulative
+from faqonnx.release.lot_records import ChipResult
 from faqonnx.release.map_checks import check_faultmap
 
 
@@ -129,7 +130,7 @@ class Binner:
 
     def _gated(self, row: ChipResult, model: Model, chip: Chip) -> _Outcome:
         network, record, judged = find_network(model), _record_of(model), self.chips.evaluator is not None
-        draws = self.chips.score(model, chip, self.settings.unknown) if judged else []
+        draws = self.chips.score(model, chip) if judged else []
         checks = self._check_outputs(draws, network, chip) if judged else []
         image = self.compiler.compile(model) if self.compiler and status_of(checks) != "failed" else None
         checks = check_artifact(network, chip, self.settings, image).checks + checks
@@ -180,7 +181,7 @@ class Binner:
         row, chip = outcome.row, outcome.chip
         if not self.chips.evaluator:
             return row
-        if self.chips.why_weights_do_not_tell(chip):
+        if self.chips.unsimulated_contents(chip):
             return replace(row, passes_unconverted=None, passes_nearest=None)
         passes_nearest = row.passed if self.method == "nearest" else self._would_pass(chip, "nearest")
         return replace(row, passes_unconverted=self._would_pass(chip, "none"), passes_nearest=passes_nearest)
@@ -191,7 +192,7 @@ class Binner:
         assert expected
         try:
             model = self.chips.treat(chip, treatment)
-            draws = self.chips.score(model, chip, self.settings.unknown, self.settings.limits.most_wrong(expected))
+            draws = self.chips.score(model, chip, self.settings.limits.most_wrong(expected))
         except UnusableCellError:
             return False
         if any(each.samples < expected.samples for each in draws):

@@ -1,8 +1,8 @@
 """What a worker needs to convert and judge one model for chip after chip."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from faqonnx.base.errors import listing
 from faqonnx.chip.chip import Chip
@@ -11,56 +11,60 @@ from faqonnx.conversion.holdout import Holdout
 from faqonnx.conversion.options import ConversionOptions, Method
 from faqonnx.conversion.original import Original
 from faqonnx.conversion.pipeline import convert_for
-from faqonnx.data.dataset import Dataset
+from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.fingerprints import require_unfitted
+from faqonnx.data.options import DataOptions
 from faqonnx.data.signature import Signature
 from faqonnx.evaluation.evaluator import Evaluator
 from faqonnx.evaluation.on_chip import score_draws
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
-from faqonnx.graph.model import Model
+from faqonnx.graph.model import Model, ModelSource
 from faqonnx.graph.weights.network import find_network
 from faqonnx.runtime.session import Session
 
 Treatment = Literal["none"] | Method
 
 
-@dataclass
 class ChipEvaluator:
-    """A model, its data and its options. It travels to each worker once, with the original's outputs."""
+    """A model, its data and its options. It travels to each worker once, with the original's outputs.
 
-    model: Model
-    options: ConversionOptions
-    judging: TaskOptions  # without the user's metric, which the evaluator carries
-    holdout: Holdout | None = None
-    evaluator: Evaluator | None = None  # None if there is no data to judge by
-    fault_free: Scores | None = None  # the original's scores, against the labels and against itself
+    `keywords` are those of a public function, among which it finds its groups of options.
+    """
 
-    @classmethod
-    def prepare(
-        cls,
-        model: Model,
-        data: Dataset | None,
-        calibration: Dataset | None,
-        options: ConversionOptions,
-        judging: TaskOptions,
+    def __init__(
+        self,
+        model: ModelSource,
+        data: DataSource | None,
+        calibration_data: DataSource | None,
+        keywords: dict[str, Any],
         *,
         remote: bool,
-    ) -> "ChipEvaluator":
-        prepared, signature = cls(model, options, replace(judging, metric=None)), Signature.of(model)
-        original = prepared.original  # refuses a model that cannot be converted
-        if calibration:  # a worker needs the samples that were drawn, and not the files that they came from
-            prepared.holdout = original.holdout = replace(
-                Holdout.draw(calibration, model), dataset=calibration.holding([])
-            )
-        if data:
-            data = data.portable(signature, remote)
-            if prepared.holdout:
-                fitted = {*prepared.holdout.fingerprints, *prepared.holdout.passages}
-                require_unfitted(data.batches(signature), fitted, data.name, signature.tokens)
-            prepared.evaluator = Evaluator(model, data, Session.exact(model), judging)
-            prepared.fault_free = prepared.evaluator.score_reference()
-        return prepared
+    ) -> None:
+        reading, judging = DataOptions.among(keywords), TaskOptions.among(keywords)
+        self.options, self.unknown = ConversionOptions.among(keywords), UnknownFaults.among(keywords)
+        self.judging = replace(judging, metric=None)  # the evaluator carries the metric, in a form that can travel
+        self.holdout: Holdout | None = None
+        self.evaluator: Evaluator | None = None  # None if there is no data to judge by
+        self.fault_free: Scores | None = None  # the original's scores, against the labels and against itself
+        self.model, datasets = Model.load(model), []
+        signature = Signature.of(self.original.network.model)  # refuses a model that cannot be converted
+        if calibration_data is not None:
+            datasets.append(calibration := Dataset.open(calibration_data, reading.without_labels(), beside=data))
+            # A worker needs the samples that were drawn, and not the files that they came from.
+            self.holdout = replace(Holdout.draw(calibration, self.model), dataset=calibration.holding([]))
+            self.original.holdout = self.holdout
+        if data is not None:
+            datasets.insert(0, Dataset.open(data, reading, beside=calibration_data))
+            samples = datasets[0].portable(signature, remote)
+            if self.holdout:
+                fitted = {*self.holdout.fingerprints, *self.holdout.passages}
+                require_unfitted(samples.batches(signature), fitted, samples.name, signature.tokens)
+            self.evaluator = Evaluator(self.model, samples, Session.exact(self.model), judging)
+            self.fault_free = self.evaluator.score_reference()
+        self.data_name = "" if data is None else datasets[0].name
+        self.data_files = [path for each in datasets for path in each.files]
+        self.notes = [note for each in (*datasets, self.fault_free) if each for note in each.notes]
 
     @cached_property
     def original(self) -> Original:
@@ -71,13 +75,13 @@ class ChipEvaluator:
     def treat(self, chip: Chip, treatment: Treatment) -> Model:
         return self.model if treatment == "none" else convert_for(self.original, chip, treatment).model
 
-    def score(self, model: Model, chip: Chip, unknown: UnknownFaults, most_wrong: int | None = None) -> list[Scores]:
-        """The model's scores with the weights that the chip reads, for each draw of unknown faults, the worst first."""
+    def score(self, model: Model, chip: Chip, most_wrong: int | None = None) -> list[Scores]:
+        """Return the model's scores with the weights that the chip reads, for each draw of unknown faults, the worst first."""
         assert self.evaluator
-        return score_draws(self.evaluator, find_network(model), chip, unknown, most_wrong=most_wrong)
+        return score_draws(self.evaluator, find_network(model), chip, self.unknown, most_wrong=most_wrong)
 
-    def why_weights_do_not_tell(self, chip: Chip) -> str:
-        """If the faulty memory holds more than the weights whose faults `score` simulates, a clause that says so."""
+    def unsimulated_contents(self, chip: Chip) -> str:
+        """If the faulty memory holds more than the weights whose faults `score` simulates, return a clause that says so."""
         mapping = chip.mapping
         if mapping.is_whole_image:
             return f"the mapping {mapping.name} puts a whole image into the faulty memory, with its scales and biases"

@@ -1,10 +1,15 @@
 """Converting one model for a whole lot of chips, and gating each result."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import onnxruntime
+
+from faqonnx import __version__
 from faqonnx.base.digests import settings_digest
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
@@ -17,31 +22,20 @@ from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.compiler.command import Compiler
 from faqonnx.conversion.options import ConversionOptions, Method, choose_method
-from faqonnx.data.dataset import Dataset, DataSource
+from faqonnx.data.dataset import DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
-from faqonnx.graph.model import Model, ModelSource
+from faqonnx.graph.model import ModelSource
 from faqonnx.release.binning import Binner, Job
 from faqonnx.release.checks import Status
 from faqonnx.release.chip_evaluator import ChipEvaluator
 from faqonnx.release.gate_settings import GateSettings
-from faqonnx.release.identity import files_among, identity
 from faqonnx.release.image_checks import image_notes
 from faqonnx.release.limits import Limits
-from faqonnx.release.lot import (
-    ARTIFACT,
-    EXTERNAL_DATA,
-    IMAGE,
-    JOINED_MAP,
-    ChipResult,
-    ChipStatus,
-    Entry,
-    Lot,
-    file_stem,
-)
-from faqonnx.release.lot_files import Inputs
+from faqonnx.release.lot import Lot
 from faqonnx.release.lot_maps import TestedChip, find_chips
+from faqonnx.release.lot_records import ARTIFACT, EXTERNAL_DATA, IMAGE, JOINED_MAP, ChipResult, ChipStatus, file_sha256
 from faqonnx.runtime.workers import Workers
 
 _TIMEOUT = 600  # seconds for one compilation
@@ -154,14 +148,14 @@ def fleet(
     The further `options` are those of `ConversionOptions`, `Limits`, `DataOptions`, `TaskOptions` and `UnknownFaults`.
     """
     settings = GateSettings.load(config, mapping, protect, options | {"protect_budget": protect_budget})
-    # The config may give the rate of unknown faults.
-    conversion = replace(ConversionOptions.among(options), unknown_rate=settings.unknown.unknown_rate)
     method = choose_method(method, has_data=calibration_data is not None, option="--calibration-data")
-    replace(conversion, unknown_rate=0).require_effect(method)  # unknown faults are judged under any method
+    replace(ConversionOptions.among(options), unknown_rate=0).require_effect(method)  # any method is judged with those
     reading, compiler = DataOptions.among(options), _compiler(compile, section, timeout, settings.mapping)
     _require_purpose(settings.limits, min_yield, has_data=data is not None)
-    if data is None:
-        _refuse_options_for_data(reading, settings.judging, calibrates=calibration_data is not None)
+    if data is None:  # nothing then reads labels or calls a metric, and only calibration reads samples
+        unused = None if calibration_data is None else ("classes", "labels")
+        require_unused(reading, only=unused, because="there is no --data")
+        require_unused(settings.judging, only=("metric", "mask_255"), because="there is no --data")
     if folder is None:
         raise InputError("Give a folder for the artifacts.")
     pool, tested = Workers(workers, scheduler), find_chips(faultmaps)
@@ -171,107 +165,102 @@ def fleet(
             " and a limit, or give one voltage's maps."
         )
 
-    dataset = None if data is None else Dataset.open(data, reading, beside=calibration_data)
-    calibration = (
-        None if calibration_data is None else Dataset.open(calibration_data, reading.without_labels(), beside=data)
-    )
-    chips = ChipEvaluator.prepare(
-        Model.load(model), dataset, calibration, conversion, settings.judging, remote=bool(scheduler)
-    )
-    # The evaluator carries the user's metric to the workers, in a form that can travel.
+    keywords = options | vars(settings.judging) | vars(settings.unknown)  # the config may give these too
+    chips = ChipEvaluator(model, data, calibration_data, keywords, remote=bool(scheduler))
     binner = Binner(chips, replace(settings, judging=chips.judging), method, compiler)
     binner.check_settings(chip.maps() for chip in tested if not chip.row.error)
-    digests = {
-        "model": chips.original.digest,
-        "mapping": settings.mapping.digest,
-        "data": chips.evaluator.digest if chips.evaluator else None,
-        "calibration_data": chips.holdout.digest if chips.holdout else None,
-    }
-    given = [each for each in (dataset, calibration) if each]
-    data_files = files_among(*(each.files for each in given), *vars(reading).values())
-    entries = _entries(tested, binner, digests, data_files)
-    maps = [path for chip in tested for path in chip.files]
-    others = files_among(maps, chips.model.files, config, settings.mapping.path, settings.mapping.address_files)
-    # A compiler or a metric may read anything, so nothing can show that it would give the same result again.
-    resumes = not (compiler or settings.judging.metric)
+    data_files = _existing_files(*chips.data_files, *vars(reading).values())
+    maps, layout = [path for chip in tested for path in chip.files], settings.mapping
+    others = _existing_files(*maps, *chips.model.files, config, layout.path, *layout.address_files)
+    lot, recipe = Lot(Path(folder), data_files + others), _recipe_digest(binner)
+    judging = _judging_digest(binner, data_files)
+    for chip in tested:
+        written = {
+            ARTIFACT: True,
+            EXTERNAL_DATA: chips.model.has_external_data,
+            IMAGE: compiler,
+            JOINED_MAP: chip.is_joined,
+        }
+        suffixes = {suffix for suffix in written if written[suffix] and not chip.row.error}
+        lot.add(chip.row.chip, suffixes, settings_digest([recipe, chip.digest]), judging)
 
-    with Lot.open(Path(folder), Inputs(data_files + others)) as lot:
-        missing = [each for chip in tested if chip.row.error for each in chip.files if not each.exists()]
-        if missing and lot.is_finished:
+    with lot.locked():
+        if lot.is_finished and (
+            missing := [each for chip in tested if chip.row.error for each in chip.files if not each.exists()]
+        ):
             raise InputError(f"There is no {missing[0]}. Check the path. The lot in {folder} is as it was.")
-        lot.require_room(list(entries.values()), judged=data is not None, force=force)
-        results, resumed = _bin_into(lot, tested, entries, binner, pool, progress, resumes=resumes)
+        lot.require_room(judged=data is not None, force=force)
+        # A compiler or a metric may read anything, so nothing can show that it would give the same result again.
+        rows, resumed = _bin_into(
+            lot, tested, binner, pool, progress, resumes=not (compiler or settings.judging.metric)
+        )
         outcome = Fleet(
             model=chips.model.name,
-            data_name=dataset.name if dataset else "",
-            chips=results,
+            data_name=chips.data_name,
+            chips=rows,
             method=method,
             samples=chips.fault_free.samples if chips.fault_free else 0,
             limits=settings.limits,
             min_yield=min_yield,
-            digests=digests,
+            digests={
+                "model": chips.original.digest,
+                "mapping": layout.digest,
+                "data": chips.evaluator.digest if chips.evaluator else None,
+                "calibration_data": chips.holdout.digest if chips.holdout else None,
+            },
             folder=lot.folder,
             resumed=resumed,
             strays=[],
-            notes=_notes(binner, tested) + [note for each in (*given, chips.fault_free) if each for note in each.notes],
+            notes=_notes(binner, tested) + chips.notes,
             fault_free=chips.fault_free,
             voltages=sorted({voltage for chip in tested for voltage in chip.voltages}),
         )
-        lot.finish(list(entries.values()), outcome.to_json())
-        return replace(outcome, strays=lot.strays(list(entries.values())))
+        lot.finish(outcome.to_json())
+        return replace(outcome, strays=lot.strays())
 
 
 def _bin_into(
-    lot: Lot,
-    tested: list[TestedChip],
-    entries: dict[int, Entry],
-    binner: Binner,
-    pool: Workers,
-    progress: Progress,
-    *,
-    resumes: bool,
+    lot: Lot, tested: list[TestedChip], binner: Binner, pool: Workers, progress: Progress, *, resumes: bool
 ) -> tuple[list[ChipResult], int]:
     """Return each chip's row, and for how many chips that is the row of an earlier run."""
-    results, earlier, waiting = [chip.row for chip in tested], {}, []
-    for place, entry in entries.items():
+    rows, earlier, waiting = [chip.row for chip in tested], {}, []
+    for place, entry in enumerate(lot.entries):
         if row := lot.finished(entry):
-            earlier[place] = replace(row, faultmap=results[place].faultmap)  # its map may have moved
-        if results[place].error:
-            lot.store(entry, results[place], None)
+            earlier[place] = replace(row, faultmap=rows[place].faultmap)  # its map may have moved
+        if rows[place].error:
+            lot.store(entry, rows[place], None)  # which withdraws what an earlier map's run shipped
         elif resumes and place in earlier:
-            results[place] = earlier[place]
+            rows[place] = earlier[place]
         else:
             waiting.append(place)
-    jobs = (Job(place, tested[place].row, tested[place].maps(), lot.earlier(entries[place])) for place in waiting)
+    jobs = (Job(place, tested[place].row, tested[place].maps(), lot.earlier(lot.entries[place])) for place in waiting)
     for done, (place, row, shipment) in enumerate(pool.run(Binner.bin, binner, jobs), 1):
-        results[place] = lot.store(entries[place], row, shipment)
+        rows[place] = lot.store(lot.entries[place], row, shipment)
         progress("Converting chips", done, len(waiting))
-    return results, sum(row == results[place] for place, row in earlier.items())
+    return rows, sum(row == rows[place] for place, row in earlier.items())
 
 
-def _entries(
-    tested: list[TestedChip], binner: Binner, digests: dict[str, str | None], data_files: list[Path]
-) -> dict[int, Entry]:
-    """Each chip's entry in the lot, by its place in the manifest.
+def _recipe_digest(binner: Binner) -> str:
+    """Digest all that an artifact depends on, but for its chip. That leaves out the limits, `data` and the compiler."""
+    chips, mapping = binner.chips, binner.settings.mapping
+    software = [__version__, onnxruntime.__version__, *map(version, ("numpy", "onnx", "scipy"))]
+    hardware = replace(binner.settings, limits=Limits(), mapping=replace(mapping, path=None)), mapping.digest
+    recipe = chips.original.digest, binner.method, chips.options, chips.holdout and chips.holdout.digest
+    return settings_digest([recipe, hardware, software])
 
-    The recipe leaves out only what cannot change an artifact: the limits, the data that judges, and the compiler.
-    """
-    chips, settings = binner.chips, binner.settings
-    converting = replace(settings, limits=Limits()), chips.options, binner.method, digests | {"data": None}
-    # The original's figures also show whatever else has a say in how the data is read.
+
+def _judging_digest(binner: Binner, data_files: list[Path]) -> str:
+    """Digest what else a verdict depends on. The original's figures show whatever has a say in how the data is read."""
+    chips = binner.chips
     original = chips.fault_free.figures.values() if chips.fault_free else ()
+    data = chips.evaluator and chips.evaluator.digest, list(map(file_sha256, data_files))
     figures = [(each.name, each.value, each.why_no_pass) for each in original]
-    recipe, judging = identity(converting), identity(settings, digests, data_files, figures, binner.compiler)
-    entries, stems = {}, {file_stem(chip.row.chip).casefold() for chip in tested if not chip.row.error}
-    for place, chip in enumerate(tested):
-        if not chip.row.error:
-            written = {EXTERNAL_DATA: chips.model.has_external_data, IMAGE: binner.compiler, JOINED_MAP: chip.is_joined}
-            suffixes = {ARTIFACT, *(suffix for suffix, is_written in written.items() if is_written)}
-            own = settings_digest([recipe, chip.identity])
-            entries[place] = Entry(chip.row.chip, own, settings_digest([own, judging]), suffixes)
-        elif file_stem(chip.row.chip).casefold() not in stems:  # its entry withdraws what an earlier map's run shipped
-            entries[place] = Entry(chip.row.chip, recipe="", settings="", suffixes=set())
-    return entries
+    return settings_digest([binner.settings.limits, binner.compiler, data, figures])
+
+
+def _existing_files(*values: Any) -> list[Path]:
+    """Return the files that these values name. Others name a preset, or no path at all."""
+    return [Path(each) for each in values if isinstance(each, str | os.PathLike) and Path(each).is_file()]
 
 
 def _notes(binner: Binner, tested: list[TestedChip]) -> list[str]:
@@ -307,10 +296,3 @@ def _require_purpose(limits: Limits, min_yield: float | None, *, has_data: bool)
         raise InputError("Say when a chip is good enough, with --max-drop or another limit. Or leave out --data.")
     if min_yield is not None and not (has_data and 0 <= min_yield <= 1):
         raise InputError("--min-yield takes a share from 0 to 1, and needs --data and a limit.")
-
-
-def _refuse_options_for_data(reading: DataOptions, judging: TaskOptions, *, calibrates: bool) -> None:
-    """Without data to judge by, nothing reads labels or calls a metric, and only calibration reads samples."""
-    for_labels = [name for name, value in vars(reading.without_labels()).items() if value is None]
-    require_unused(reading, only=for_labels if calibrates else None, because="there is no --data")
-    require_unused(judging, only=("metric", "mask_255"), because="there is no --data")

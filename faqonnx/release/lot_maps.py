@@ -3,40 +3,29 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from faqonnx.base.digests import settings_digest
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.generate import merge_faultmaps
-from faqonnx.release.identity import identity
-from faqonnx.release.lot import ChipResult, file_stem
+from faqonnx.release.lot_records import ChipResult, file_stem
 
 Source = FaultMap | PathLike
 
 
-class _Test(NamedTuple):
-    """What is kept of one fault map while the lot is sorted. Its masks are read again when the chip's turn comes."""
-
-    source: Source
-    row: ChipResult
-    has_id: bool = False
-    is_joined: bool = False
-    identity: str = ""
-
-
 @dataclass(frozen=True)
 class TestedChip:
-    """A chip's row as far as it is known before converting, and its maps."""
+    """A chip's row as far as it is known before converting, and its maps. Their masks are read when its turn comes."""
 
     row: ChipResult
     sources: list[Source]
-    voltages: list[float]
+    voltages: tuple[float, ...] = ()
+    digest: str = ""  # of all that its maps record, and not only of their faults
     is_joined: bool = False  # whether its artifact is made for a map that joins several
-    identity: str = ""  # of all that its maps record, and not only of their faults
+    has_id: bool = False  # whether its maps name it, and not only their files
 
     @property
     def files(self) -> list[Path]:
@@ -49,27 +38,15 @@ class TestedChip:
 
 def find_chips(faultmaps: Sequence[Source]) -> list[TestedChip]:
     """A folder stands for the .npz files in it and in its folders, in the same order on every system."""
-    groups: dict[object, list[_Test]] = defaultdict(list)
-    for place, source in enumerate(_expand(faultmaps)):
-        try:
-            faultmap = FaultMap.load(source)
-        except InputError as error:
-            groups[place].append(_Test(source, ChipResult(Path(str(source)).stem, str(source), error=str(error))))
-            continue
-        row = ChipResult(
-            faultmap.name, str(faultmap.path or ""), faultmap.digest, faultmap.rate, voltage=faultmap.voltage
-        )
-        recorded = identity(faultmap.name, replace(faultmap, path=None))
-        test = _Test(source, row, bool(faultmap.chip_id), bool(faultmap.joined), recorded)
-        groups[file_stem(row.chip).casefold()].append(test)
+    groups: dict[int | str, list[TestedChip]] = defaultdict(list)
+    for place, test in enumerate(map(_read, _expand(faultmaps))):
+        groups[place if test.row.error else file_stem(test.row.chip).casefold()].append(test)
     # An unreadable map that is named after a chip may be that chip's, with faults that its artifact would then miss.
     for key, (broken, *_) in list(groups.items()):
-        if not broken.row.error:
-            continue
-        owners = [name for name in groups if isinstance(name, str) and _is_named_after(broken.row.chip, name)]
-        if owner := max(owners, key=len, default=""):
+        owners = (name for name in groups if isinstance(name, str) and _is_named_after(broken.row.chip, name))
+        if broken.row.error and (owner := max(owners, key=len, default="")):
             groups[owner] += groups.pop(key)
-    return [_as_chip(tests) for tests in groups.values()]
+    return [_join(tests) for tests in groups.values()]
 
 
 def cumulative(maps: Sequence[FaultMap]) -> list[FaultMap]:
@@ -96,35 +73,46 @@ def _is_named_after(stem: str, chip: str) -> bool:
     return bool(re.fullmatch(rf"{re.escape(chip)}([._-]\d+([.p]\d+)?m?v?)?", file_stem(stem).casefold()))
 
 
-def _as_chip(tests: list[_Test]) -> TestedChip:
-    """Names that only some file systems tell apart count as the same."""
+def _read(source: Source) -> TestedChip:
+    """Take one map for a chip of its own."""
+    try:
+        faultmap = FaultMap.load(source)
+    except InputError as error:
+        return TestedChip(ChipResult(Path(str(source)).stem, str(source), error=str(error)), [source])
+    row = ChipResult(faultmap.name, str(faultmap.path or ""), faultmap.digest, faultmap.rate)
+    others = [
+        getattr(faultmap, each.name) for each in fields(FaultMap) if each.name not in ("stuck0", "stuck1", "path")
+    ]
+    digest = settings_digest([faultmap.name, faultmap.digest, others])
+    voltages = (faultmap.voltage,) if faultmap.voltage else ()
+    return TestedChip(row, [source], voltages, digest, bool(faultmap.joined), bool(faultmap.chip_id))
+
+
+def _join(tests: list[TestedChip]) -> TestedChip:
+    """Make one chip of the maps of one name. Names that only some file systems tell apart count as the same."""
     (first, *others), rows = tests, [test.row for test in tests]
-    voltages = sorted({row.voltage for row in rows if row.voltage})
     if not others:
-        return TestedChip(replace(first.row, voltage=None), [first.source], voltages, first.is_joined, first.identity)
+        return first
+    sources, names = [test.sources[0] for test in tests], "; ".join(row.faultmap for row in rows)
+    voltages = tuple(sorted({voltage for test in tests for voltage in test.voltages}))
     if error := next((row.error for row in rows if row.error), None):
-        row = ChipResult(first.row.chip, "; ".join(row.faultmap for row in rows), error=error)
-        return TestedChip(row, [test.source for test in tests], voltages)
+        return TestedChip(ChipResult(first.row.chip, names, error=error), sources, voltages)
     # Maps of one name and one voltage are retests only if they lie side by side: each wafer's folder may have its die1.
-    places = {(row.voltage, Path(row.faultmap).parent) for row in rows}
-    are_retests = all(test.has_id for test in tests) and len(places) == len({row.voltage for row in rows})
+    places = {(test.voltages, Path(test.row.faultmap).parent) for test in tests}
+    are_retests = all(test.has_id for test in tests) and len(places) == len({test.voltages for test in tests})
     both = f"{first.row.faultmap or first.row.chip} and {others[0].row.faultmap or others[0].row.chip}"
     if len({row.chip for row in rows}) > 1 or not (are_retests or len(voltages) == len(tests)):
         raise InputError(
             f"Two chips are named {first.row.chip}: {both}. Give each a name of its own: `faultmap merge MAP --chip-id NAME"
             " -o NEW` renames a map. If they are retests of one chip, join them in the same way."
         )
-    if voltages and not all(row.voltage for row in rows):
-        unmarked = next(row for row in rows if not row.voltage)
+    if voltages and (unmarked := next((test.row for test in tests if not test.voltages), None)):
         raise InputError(
             f"{unmarked.faultmap or 'A map'} has no voltage, though other maps of {first.row.chip} do. Import it with --voltage."
         )
-    digest = settings_digest(sorted([row.voltage or 0, row.faultmap_sha256] for row in rows))
-    row = ChipResult(
-        first.row.chip, "; ".join(row.faultmap for row in rows), digest, max(row.rate or 0 for row in rows)
-    )
-    recorded = settings_digest([test.identity for test in tests])
-    return TestedChip(row, [test.source for test in tests], voltages, is_joined=True, identity=recorded)
+    faults = settings_digest(sorted([max(test.voltages, default=0), test.row.faultmap_sha256] for test in tests))
+    row = ChipResult(first.row.chip, names, faults, max(row.rate or 0 for row in rows))
+    return TestedChip(row, sources, voltages, settings_digest([test.digest for test in tests]), is_joined=True)
 
 
 def _expand(faultmaps: Sequence[Source]) -> list[Source]:

@@ -18,14 +18,15 @@ from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.generate import generate_faultmap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.chip.unknown import UnknownFaults
 from faqonnx.conversion.options import ConversionOptions, Method
-from faqonnx.data.dataset import Dataset, DataSource
+from faqonnx.data.dataset import DataSource
 from faqonnx.data.options import DataOptions
 from faqonnx.evaluation.figure import Figure
 from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.scores import Scores
-from faqonnx.graph.model import Model, ModelSource
+from faqonnx.graph.model import ModelSource
 from faqonnx.release.artifact import check_coverage
 from faqonnx.release.chip_evaluator import ChipEvaluator, Treatment
 from faqonnx.runtime.workers import Workers
@@ -106,23 +107,11 @@ def sweep(
     pool, layout, rates = Workers(workers, scheduler), Mapping.load(mapping), sorted(set(rates))
     if not rates or seeds < 1 or not 0 <= max_drop <= 100:
         raise InputError("Give at least one rate, at least one seed, and a drop from 0 to 100 points.")
-    generate, unknown = (
-        partial(generate_faultmap, rows=rows, columns=columns, cell_bits=layout.cell_bits),
-        UnknownFaults.among(options),
-    )
-    example, *_ = (generate(rate, 0) for rate in rates)
-    reading, conversion, judging = (
-        DataOptions.among(options),
-        ConversionOptions.among(options),
-        TaskOptions.among(options),
-    )
-    dataset = Dataset.open(data, reading, beside=calibration_data)
-    calibration = (
-        None if calibration_data is None else Dataset.open(calibration_data, reading.without_labels(), beside=data)
-    )
-    chips = ChipEvaluator.prepare(Model.load(model), dataset, calibration, conversion, judging, remote=bool(scheduler))
+    generate = partial(generate_faultmap, rows=rows, columns=columns, cell_bits=layout.cell_bits)
+    example, *_ = (generate(rate, 0) for rate in rates)  # refuses any rate that is out of range
+    chips = ChipEvaluator(model, data, calibration_data, options, remote=bool(scheduler))
     patterns = tuple(split_list(protect))
-    if not Chip(example, layout, patterns).place(chips.original.network.weights):
+    if not PlacedModel.of(chips.original.network.weights, Chip(example, layout, patterns)).placements:
         if patterns != _USUALLY_PROTECTED:
             raise InputError(
                 "Every layer is protected, so no fault could show. Protect only those in fault-free memory."
@@ -130,21 +119,21 @@ def sweep(
         patterns = ()  # a model of two layers would have nothing left in the buffer
     assert chips.fault_free
     _require_sensitive(chips.fault_free, max_drop)
-    headline, protections, notes = chips.fault_free.headline, list(dict.fromkeys([(), patterns])), unknown.notes
+    headline, protections, notes = chips.fault_free.headline, list(dict.fromkeys([(), patterns])), chips.unknown.notes
     if problem := _why_faults_would_not_show(chips, Chip(example, layout, ())):
         if patterns == _USUALLY_PROTECTED or _why_faults_would_not_show(chips, Chip(example, layout, patterns)):
             raise InputError(f"The sweep cannot tell which fault rate is tolerated: {problem}.")
         protections = [patterns]
         notes.append(f"There are no curves without protection: {problem}.")
 
-    variants = list(product(protections, (each for each in TREATMENTS if calibration or each != "calibrated")))
+    variants = list(product(protections, (each for each in TREATMENTS if chips.holdout or each != "calibrated")))
     jobs = (
         (_Case(protected, treatment, rate, seed), generate(rate, seed))
         for rate, seed in product(rates, range(seeds))
         for protected, treatment in variants
     )
     found: dict[_Case, float | None] = {}
-    for case, value in pool.run(_measure, (chips, layout, unknown, headline.name), jobs):
+    for case, value in pool.run(_measure, (chips, layout, headline.name), jobs):
         found[case] = value
         progress("Sweeping", len(found), len(rates) * seeds * len(variants))
 
@@ -160,7 +149,7 @@ def sweep(
 
     return Sweep(
         model=chips.model.name,
-        data_name=dataset.name,
+        data_name=chips.data_name,
         task=chips.fault_free.task.name,
         figure=headline,
         metric="accuracy" if headline.name == "top1" else headline.name,
@@ -169,20 +158,21 @@ def sweep(
         max_drop=max_drop,
         protect=list(patterns),
         curves=[curve(*variant) for variant in variants],
-        notes=notes + chips.fault_free.notes + dataset.notes + (calibration.notes if calibration else []),
+        notes=notes + chips.notes,
     )
 
 
 def _why_faults_would_not_show(chips: ChipEvaluator, chip: Chip) -> str:
     """If something lies in the faulty memory whose faults could not change the figure, a clause that says so."""
     assert chips.evaluator and chips.fault_free
-    if reason := chips.why_weights_do_not_tell(chip):
+    if reason := chips.unsimulated_contents(chip):
         return (
             f"only faults in quantized weights are simulated, and {reason}. Judge the chips' images with `faqonnx fleet"
             " --compile`. If only the weights lie in that memory, learn the mapping with --weights-only"
         )
     outputs = set(chips.fault_free.headline.outputs or chips.fault_free.task.judged_outputs)
-    return check_coverage(chips.evaluator, outputs, list(chip.place(chips.original.network.weights))).problem
+    layers = list(PlacedModel.of(chips.original.network.weights, chip).placements)
+    return check_coverage(chips.evaluator, outputs, layers).problem
 
 
 def _require_sensitive(fault_free: Scores, max_drop: float) -> None:
@@ -206,12 +196,10 @@ class _Case(NamedTuple):
     seed: int
 
 
-def _measure(
-    shared: tuple[ChipEvaluator, Mapping, UnknownFaults, str], job: tuple[_Case, FaultMap]
-) -> tuple[_Case, float | None]:
-    (chips, mapping, unknown, figure), (case, faultmap) = shared, job
+def _measure(shared: tuple[ChipEvaluator, Mapping, str], job: tuple[_Case, FaultMap]) -> tuple[_Case, float | None]:
+    (chips, mapping, figure), (case, faultmap) = shared, job
     chip = Chip(faultmap, mapping, case.protected)
     try:
-        return case, chips.score(chips.treat(chip, case.treatment), chip, unknown)[0].values[figure]
+        return case, chips.score(chips.treat(chip, case.treatment), chip)[0].values[figure]
     except UnusableCellError:
         return case, None

@@ -25,7 +25,7 @@ from faqonnx.compiler.command import Compiler
 from faqonnx.demo.run import MODEL, TEST_DATA
 from faqonnx.evaluation import estimates
 from faqonnx.release.binning import Binner, Job, _Outcome
-from faqonnx.release.lot import ChipResult
+from faqonnx.release.lot_records import ChipResult
 
 DATA = pictures(32, seed=3)
 JUDGED = {"require": "sqnr_db>=14", "confidence": 0, "workers": 1}

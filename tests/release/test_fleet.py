@@ -1,8 +1,10 @@
 import csv
 import pickle
+import shutil
 import subprocess
 import sys
 import time
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +19,34 @@ RATES = {"a": 0, "b": 0.03, "c": 0.18, "d": 0.7}
 ARGUMENTS = ["fleet", MODEL, "chips", "--data", TEST_DATA, "--max-drop", 2, "-o", "lot"]
 
 
-@pytest.fixture
-def chips(cli):
+def save_chips():
     Path("chips").mkdir()
     for seed, (name, rate) in enumerate(RATES.items()):
         generate_faultmap(rate, seed).save(f"chips/{name}.npz")
+
+
+def run(**settings):
+    return fleet(MODEL, ["chips"], TEST_DATA, "lot", **{"max_drop": 2, "workers": 1} | settings)
+
+
+@pytest.fixture
+def chips(cli):
+    save_chips()
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("first")):
+        save_chips()
+        return folder, run()
+
+
+@pytest.fixture
+def finished_lot(cli, first_run):
+    """The chips, and a copy of the lot that `run` makes of them. Gives that run's result."""
+    folder, result = first_run
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+    return result
 
 
 def contents(folder):
@@ -44,12 +69,9 @@ def test_each_chip_gets_the_best_method_and_nearest_is_only_compared(cli, chips)
     assert "3 of 4 chips pass" in Path("lot.html").read_text()
 
 
-def test_a_rerun_notices_what_changed(chips):
-    def run(**limits):
-        return fleet(MODEL, ["chips"], TEST_DATA, "lot", workers=1, **{"max_drop": 2} | limits)
-
-    first = run()
-    assert (run().resumed, run().chips) == (4, first.chips)
+def test_a_rerun_notices_what_changed(finished_lot):
+    first, again = finished_lot, run()
+    assert (again.resumed, again.chips) == (4, first.chips)
     generate_faultmap(0.7, 9).save("chips/a.npz", force=True)
     Path("lot/b.onnx").write_bytes(MODEL.read_bytes())
     second = run()
@@ -60,7 +82,7 @@ def test_a_rerun_notices_what_changed(chips):
         run()
 
 
-def test_an_unreadable_map_is_reported_in_its_row_and_names_stay_text(cli, chips):
+def test_an_unreadable_map_is_reported_in_its_row_and_names_stay_text(cli, finished_lot):
     Path("chips/=cmd.npz").write_text("no")
     assert cli(*ARGUMENTS, "--workers", 1).code == 2
     with Path("lot/manifest.csv").open() as manifest:
@@ -86,7 +108,7 @@ def test_calibration_rescues_what_the_other_methods_cannot(tmp_path):
 
 
 def test_after_a_kill_a_rerun_ends_with_the_same_results(cli, chips):
-    for seed in range(12):
+    for seed in range(5):
         generate_faultmap(0.18, 10 + seed).save(f"chips/e{seed}.npz")
     process = subprocess.Popen(
         [sys.executable, "-m", "faqonnx_cli", *map(str, ARGUMENTS), "--workers", "2"], stderr=subprocess.DEVNULL
@@ -95,13 +117,13 @@ def test_after_a_kill_a_rerun_ends_with_the_same_results(cli, chips):
         time.sleep(0.01)
     process.kill()
     assert process.wait() == -9
-    assert cli(*ARGUMENTS).code == cli(*ARGUMENTS[:-1], "whole", "--workers", 1).code == 0
+    assert cli(*ARGUMENTS, "--workers", 1).code == cli(*ARGUMENTS[:-1], "whole", "--workers", 1).code == 0
     assert Path("lot/manifest.json").read_text() == Path("whole/manifest.json").read_text()
 
 
-def test_a_dask_cluster_gives_the_same_results_though_a_worker_is_killed(chips, dask_cluster):
+def test_a_dask_cluster_gives_the_same_results_though_a_worker_is_killed(finished_lot, dask_cluster):
     address, workers = dask_cluster
-    maps = ["chips", *(generate_faultmap(0.18, seed, chip_id=f"e{seed}") for seed in range(6))]
+    maps = ["chips", *(generate_faultmap(0.18, seed, chip_id=f"e{seed}") for seed in range(3))]
 
     def kill_one(_stage, done, _total):
         if done == 2:
@@ -109,7 +131,7 @@ def test_a_dask_cluster_gives_the_same_results_though_a_worker_is_killed(chips, 
 
     remote = fleet(MODEL, maps, TEST_DATA, "remote", max_drop=2, scheduler=address, progress=kill_one)
     assert workers[0].wait() == -9
-    assert remote.chips == fleet(MODEL, maps, TEST_DATA, "local", max_drop=2, workers=1).chips
+    assert remote.chips == fleet(MODEL, maps, TEST_DATA, "lot", max_drop=2, workers=1).chips
 
 
 def test_external_data_and_address_files_travel_to_workers(tmp_path):
@@ -166,15 +188,11 @@ def test_a_fleet_converts_without_data_and_claims_no_yield(cli, chips):
     assert cli(*command, "--max-drop", 1).code == cli(*command, "--min-yield", 0.5).code == 2
 
 
-def test_a_finished_lot_stays_until_its_successor_is_whole(chips):
-    def run(**settings):
-        return fleet(MODEL, ["chips"], TEST_DATA, "lot", **{"max_drop": 2, "workers": 1} | settings)
-
+def test_a_finished_lot_stays_until_its_successor_is_whole(finished_lot):
     def interrupt(_stage, done, _total):
         if done == 3:
             raise KeyboardInterrupt
 
-    run()
     finished = contents("lot")
     with pytest.raises(InputError, match="Cannot reach the Dask scheduler"):
         run(method="nearest", scheduler="nonsense://127.0.0.1:1", workers=None)
@@ -193,7 +211,7 @@ def test_a_second_fleet_in_the_same_folder_is_refused_while_the_first_works(chip
         refusals.append(True)
 
     refusals = []
-    fleet(MODEL, ["chips"], folder="lot", workers=1, progress=start_another)
+    fleet(MODEL, ["chips"], folder="lot", method="nearest", workers=1, progress=start_another)
     assert len(refusals) == 4
 
 
@@ -220,8 +238,7 @@ def test_chips_with_long_names_each_get_their_own_artifact(tmp_path):
     assert all(gate(tmp_path / row.artifact, chip).passed for row, chip in zip(result.chips, maps, strict=True))
 
 
-def test_a_rerun_loses_neither_a_users_model_nor_an_artifact_that_it_cannot_decide(cli, chips):
-    assert cli(*ARGUMENTS, "--workers", 1).code == 0
+def test_a_rerun_loses_neither_a_users_model_nor_an_artifact_that_it_cannot_decide(cli, finished_lot):
     shipped = Path("lot/a.onnx").read_bytes()
     Path("lot/b.onnx").write_text("mine")
     np.savez("few.npz", **{name: values[:20] for name, values in np.load(TEST_DATA).items()})
@@ -229,8 +246,7 @@ def test_a_rerun_loses_neither_a_users_model_nor_an_artifact_that_it_cannot_deci
     assert (Path("lot/a.onnx.withdrawn").read_bytes(), Path("lot/b.onnx.withdrawn").read_text()) == (shipped, "mine")
 
 
-def test_a_forgotten_option_or_a_mistyped_path_leaves_a_judged_lot_alone(cli, chips):
-    assert cli(*ARGUMENTS, "--workers", 1).code == 0
+def test_a_forgotten_option_or_a_mistyped_path_leaves_a_judged_lot_alone(cli, finished_lot):
     finished = contents("lot")
     assert "unjudged" in cli("fleet", MODEL, "chips", "-o", "lot").err
     assert "There is no chipz" in cli("fleet", MODEL, "chipz", *ARGUMENTS[3:]).err

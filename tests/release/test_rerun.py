@@ -6,15 +6,12 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 from builders import cnn, pictures
 
 from faqonnx import InputError, fleet, generate_faultmap
-from faqonnx.compiler.command import Compiler
 from faqonnx.release import binning
-from faqonnx.release.identity import identity
 
 DATA = pictures(32, seed=3)
 JUDGED = {"require": "sqnr_db>=14", "confidence": 0, "workers": 1}
@@ -134,12 +131,19 @@ def test_an_earlier_releases_artifact_is_no_second_chance(release):
     assert judge("old/lot", between).passed == judge("fresh", between).passed
 
 
-def test_an_identity_follows_every_field_and_the_content_of_files():
-    compiler = Compiler("cc {model} {image}", None, 1)
-    assert identity(compiler) == identity(replace(compiler)) != identity(replace(compiler, timeout=2))
-    assert identity(np.zeros(5000)) != identity(np.eye(1, 5000, 2500)[0])
-    found = set()
-    for name, text in (("a", "one"), ("b", "one"), ("a", "two")):
-        Path(name).write_text(text)
-        found.add(identity([Path(name)]))
-    assert len(found) == 2
+def test_a_rerun_follows_the_content_of_its_files_and_not_their_places():
+    Path("a.toml").write_text('placement = "follow"')
+    Path("b.toml").write_text('placement = "follow"\nalign = 64')
+    for folder in ("here", "there"):
+        Path(folder).mkdir()
+        shutil.copy("a.toml", f"{folder}/m.toml")
+    assert [run(mapping=f"{folder}/m.toml", method="nearest").resumed for folder in ("here", "there")] == [0, 1]
+    shutil.copy("b.toml", "there/m.toml")
+    assert run(mapping="there/m.toml", method="nearest").resumed == 0
+
+
+def test_every_option_has_a_say_in_what_is_resumed():
+    options = {}
+    for change in ({}, {"keep": "bias"}, {"protect": "first"}, {"unknown_rate": 1e-4}, {"draws": 1}, {"task": "embed"}):
+        assert run(**(options := options | change)).resumed == 0
+    assert run(**options).resumed == 1

@@ -6,7 +6,7 @@ from statistics import median_high
 from faqonnx.base.errors import listing
 from faqonnx.evaluation.figure import Figure
 from faqonnx.release.fleet import Fleet
-from faqonnx.release.lot import ChipResult
+from faqonnx.release.lot_records import ChipResult
 from faqonnx.report.document import Document, Table
 from faqonnx.report.summaries.terms import figure_terms, method_terms, terms
 from faqonnx.report.summaries.wording import STATUS_WORDS, notes, percent, subject
