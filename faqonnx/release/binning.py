@@ -19,14 +19,13 @@ from faqonnx.graph.model import Model
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.network import Network, find_network
 from faqonnx.release.artifact import check_artifact, check_outputs
-from faqonnx.release.checks import Check, check_weights, problems_of, status_of
+from faqonnx.release.checks import Check, check_faultmap, check_weights, problems_of, status_of
 from faqonnx.release.chip_evaluator import ChipEvaluator, Treatment
 from faqonnx.release.gate_settings import GateSettings
 from faqonnx.release.image_checks import check_image
 from faqonnx.release.lot import Earlier, Shipment
 from faqonnx.release.lot_maps import cumulative
 from faqonnx.release.lot_records import ChipResult
-from faqonnx.release.map_checks import check_faultmap
 
 
 class Job(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from faqonnx.base.errors import listing
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.unknown import UnknownFaults
-from faqonnx.conversion.holdout import Holdout
 from faqonnx.conversion.options import ConversionOptions, Method
-from faqonnx.conversion.original import Original
+from faqonnx.conversion.original import Original, convertible_network
 from faqonnx.conversion.pipeline import convert_for
 from faqonnx.data.dataset import Dataset, DataSource
 from faqonnx.data.fingerprints import require_unfitted
+from faqonnx.data.holdout import Holdout
 from faqonnx.data.options import DataOptions
 from faqonnx.data.signature import Signature
 from faqonnx.evaluation.evaluator import Evaluator
@@ -48,12 +48,12 @@ class ChipEvaluator:
         self.evaluator: Evaluator | None = None  # None if there is no data to judge by
         self.fault_free: Scores | None = None  # the original's scores, against the labels and against itself
         self.model, datasets = Model.load(model), []
-        signature = Signature.of(self.original.network.model)  # refuses a model that cannot be converted
+        signature = Signature.of(convertible_network(self.model).model)
         if calibration_data is not None:
             datasets.append(calibration := Dataset.open(calibration_data, reading.without_labels(), beside=data))
             # A worker needs the samples that were drawn, and not the files that they came from.
-            self.holdout = replace(Holdout.draw(calibration, self.model), dataset=calibration.holding([]))
-            self.original.holdout = self.holdout
+            self.holdout = replace(Holdout.for_calibration(calibration, self.model), dataset=calibration.holding([]))
+            _ = self.original.reference  # refuses a model that does not run on them
         if data is not None:
             datasets.insert(0, Dataset.open(data, reading, beside=calibration_data))
             samples = datasets[0].portable(signature, remote)
@@ -68,9 +68,7 @@ class ChipEvaluator:
 
     @cached_property
     def original(self) -> Original:
-        original = Original(self.model, self.options, self.judging, self.holdout)
-        original.for_many_chips = True
-        return original
+        return Original(convertible_network(self.model), self.options, self.judging, self.holdout, for_many_chips=True)
 
     def treat(self, chip: Chip, treatment: Treatment) -> Model:
         return self.model if treatment == "none" else convert_for(self.original, chip, treatment).model

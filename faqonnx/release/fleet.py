@@ -245,8 +245,7 @@ def _recipe_digest(binner: Binner) -> str:
     chips, mapping = binner.chips, binner.settings.mapping
     software = [__version__, onnxruntime.__version__, *map(version, ("numpy", "onnx", "scipy"))]
     hardware = replace(binner.settings, limits=Limits(), mapping=replace(mapping, path=None)), mapping.digest
-    recipe = chips.original.digest, binner.method, chips.options, chips.holdout and chips.holdout.digest
-    return settings_digest([recipe, hardware, software])
+    return settings_digest([chips.original.recipe(binner.method).digest, hardware, software])
 
 
 def _judging_digest(binner: Binner, data_files: list[Path]) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.options import Options
-from faqonnx.release.checks import NO_LIMIT, Check
+from faqonnx.release.checks import NO_LIMIT, Check, decided, undecided
 from faqonnx.release.requirement import Requirement
 
 if TYPE_CHECKING:  # a gate without data starts faster without onnxruntime
@@ -98,7 +98,7 @@ class Limits(Options):
             checks += [self._judge(figure, each) for each in requirements if each.figure == name] or [_shown(figure)]
         if figures and all(each.figure.startswith("reference_") for each in requirements):
             problem = f"no limit was given to hold the model's figures against. Add one, such as {_example(scores)}"
-            checks.append(Check("limits", passed=False, figure="none", limit="one", undecided=True, problem=problem))
+            checks.append(undecided("limits", "none", problem, limit="one"))
         if all(check.passed for check in checks):
             checks += self._check_task_is_known(scores) or self._check_beats_constant(scores, self.confidence)
         return checks
@@ -123,7 +123,7 @@ class Limits(Options):
         problems = [figure.guess for figure in limited if figure.guess]
         if all(figure.blind_spot for figure in limited if not figure.name.startswith("reference_")):
             problems += [figure.blind_spot for figure in limited if figure.blind_spot]
-        return [Check("task", False, "unknown", "known", undecided=True, problem=each) for each in problems[:1]]
+        return [undecided("task", "unknown", each, limit="known") for each in problems[:1]]
 
     def _check_beats_constant(self, scores: "Scores", confidence: float) -> list[Check]:
         """If a model that ignores its input would meet every limit, then meeting them shows nothing by itself."""
@@ -135,9 +135,7 @@ class Limits(Options):
             f"a ruined model that gives one answer for every sample would meet the limits too ({reached}), and this one"
             " is not shown to do better. Give more varied samples, a tighter limit, or a limit on another figure"
         )
-        return [
-            Check("beats a constant", passed=False, figure=reached, limit="better", undecided=True, problem=problem)
-        ]
+        return [undecided("beats a constant", reached, problem, limit="better")]
 
     def _judge(self, figure: "Figure", requirement: Requirement) -> Check:
         estimate, form = figure.estimate, figure.form.format
@@ -147,9 +145,9 @@ class Limits(Options):
         bound = bounds[requirement.at_most]
 
         estimate_holds = requirement.holds_at(figure.value)
-        undecided = estimate_holds and not requirement.holds(bounds)
+        is_undecided = estimate_holds and not requirement.holds(bounds)
         needed, problem = None, "" if estimate_holds else f"{found}, and must be {wanted}"
-        if undecided:
+        if is_undecided:
             needed = estimate.samples_to_show(requirement.holds, self.confidence)
             remedy = (
                 f"That takes about {needed:,} samples" if needed else "No number of samples can, with no room to spare"
@@ -160,7 +158,7 @@ class Limits(Options):
             )
         return Check(
             name=figure.title,
-            passed=estimate_holds and not undecided,
+            passed=estimate_holds and not is_undecided,
             figure=f"{form(figure.value)} ({side} {form(bound)} with {sure})"
             if self.confidence
             else figure.with_interval(),
@@ -168,7 +166,7 @@ class Limits(Options):
             value=figure.value,
             interval=estimate.interval,
             bound=bound,
-            undecided=undecided,
+            undecided=is_undecided,
             samples_needed=needed,
             problem=problem,
         )
@@ -184,25 +182,11 @@ def _beats(figure: "Figure", limit: Requirement, constant: float | None, confide
 
 def _check_finite(scores: "Scores") -> Check:
     found = f"{scores.nan_samples:,} of {scores.samples:,} samples give NaN or infinity"
-    return Check(
-        name="finite outputs",
-        passed=not scores.nan_samples,
-        figure=found,
-        limit="none may",
-        value=scores.nan_samples,
-        problem=found if scores.nan_samples else "",
-    )
+    return decided("finite outputs", found, "none may", found if scores.nan_samples else "", scores.nan_samples)
 
 
 def _shown(figure: "Figure") -> Check:
-    return Check(
-        name=figure.title,
-        passed=True,
-        figure=figure.with_interval(),
-        limit=NO_LIMIT,
-        value=figure.value,
-        interval=figure.estimate.interval,
-    )
+    return Check(figure.title, True, figure.with_interval(), NO_LIMIT, figure.value, figure.estimate.interval)
 
 
 def split_limits(require: str | Sequence[str]) -> list[str]:

@@ -62,6 +62,3 @@ def _draw(axes: Axes, example: BoxExample, boxes: Boxes, shared: Array, unshared
         if place < _MOST_NAMED:
             words = f"class {boxes.classes[place]}, {boxes.scores[place]:.0%}"
             axes.text(x1, y1, words, va="top", fontsize=6, clip_on=True, bbox={"fc": colour, "lw": 0, "pad": 1})
-
-
-boxes_figure = boxes_plot

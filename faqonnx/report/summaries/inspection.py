@@ -1,7 +1,8 @@
 """The summary of `inspect`."""
 
+from collections.abc import Iterator
+
 from faqonnx.base.errors import listing
-from faqonnx.chip.mapping.image import Comparison
 from faqonnx.release.inspect import Inspection, LayerInspection
 from faqonnx.report.document import Document, Fact, Table
 from faqonnx.report.summaries.terms import terms
@@ -29,7 +30,7 @@ def describe_inspection(result: Inspection) -> Document:
         *notes(result.notes),
         ("Not weights", ", ".join(result.other_integers)),
         *(("Unsupported", refusal) for refusal in result.unsupported),
-        *map(_compared, result.comparisons),
+        *_compared(result),
     ]
     tables = [Table("Layers", rows, text_columns=3)] if result.layers else []
     headline = f"The model has {result.weights:,} quantized weights."
@@ -71,8 +72,12 @@ def _pinned(layers: list[LayerInspection]) -> list[Fact]:
     return [("Pinned", f"{', '.join(each)}: {reason}") for reason, each in names.items()]
 
 
-def _compared(each: Comparison) -> Fact:
-    counts = f"{each.layer}: {each.different:,} differ of {each.compared:,} weights compared, out of {each.weights:,}"
-    if each.different:
-        return "DIFFERS", f"{counts}; {each.first_difference}"
-    return "Matches" if each.compared else "Not in dump", counts
+def _compared(result: Inspection) -> Iterator[Fact]:
+    for each in result.comparisons:
+        counts = (
+            f"{each.layer}: {each.different:,} differ of {each.compared:,} weights compared, out of {each.weights:,}"
+        )
+        if each.different:
+            yield "DIFFERS", f"{counts}; {each.first_difference}"
+        else:
+            yield "Matches" if each.compared else "Not in dump", counts
