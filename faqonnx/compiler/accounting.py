@@ -1,6 +1,7 @@
 """Accounting for the bytes of an image that are no weights, so that the gate can compare each of them."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Literal
@@ -9,12 +10,20 @@ import numpy as np
 
 from faqonnx.base.weight import Array
 from faqonnx.chip.compiled import CompiledImage
-from faqonnx.chip.mapping.image_keys import Checksum, ImageKeys, StoredValues, fixed_digest, pack_ranges
+from faqonnx.chip.mapping.image_keys import Checksum, Form, ImageKeys, StoredValues, fixed_digest, pack_ranges
 from faqonnx.compiler.command import CompilerError
 from faqonnx.compiler.constants import Variation, variations
+from faqonnx.compiler.found import copies_of
+from faqonnx.compiler.index import WordIndex
 from faqonnx.compiler.trials import PLAIN_TRIALS, REAL, Trials
-from faqonnx.compiler.values import FILTER_FORMS, FLOAT_FORMS, ModelValues, types_of_constant, unvaried_digest
-from faqonnx.compiler.whole_values import ValueIndex
+from faqonnx.compiler.values import (
+    FILTER_FORMS,
+    FLOAT_FORMS,
+    as_bytes,
+    expected_bytes,
+    types_of_constant,
+    unvaried_digest,
+)
 from faqonnx.graph.weights.network import Network
 
 _CONSTANT_TRIALS = 5  # a zero point then has 40 bits to be known by
@@ -35,11 +44,11 @@ class Accounting:
         """Compile the real model again, and with records like a conversion's. What differs then is no weight."""
         self._network, self._trials, self._keys = network, trials, trials.keys
         real, self._real = self._keys.main_region(trials.real).content, self._keys.align(trials.real)
-        images = [trials.compile_with_record(length) for length in _RECORD_LENGTHS]
+        images = [trials.compile_real(length) for length in _RECORD_LENGTHS]
         mains = [self._keys.main_region(image).content for image in images]
         if grown := [main for main in mains if len(main) > len(real)]:
             self._keys = replace(self._keys, tail=_tail(real, grown))
-        self._incidental = self._differences(trials.compile_again())
+        self._incidental = self._differences(trials.compile_real())
         self._differing = np.any([self._incidental, *map(self._differences, images)], 0)
         # Such a table does not differ in the same bytes each time.
         in_table = _counts(self._differing, _TABLE_REACH) >= _TABLE_BYTES
@@ -56,25 +65,23 @@ class Accounting:
         """Look among these bytes for what is computed from the weights: sums, and layers that are stored as floats."""
         trials, count = self._trials, np.count_nonzero(open_bytes)
         numbers = [REAL, *PLAIN_TRIALS]
-        index = ValueIndex(trials, numbers, open_bytes)
+        index = WordIndex(trials, numbers, open_bytes)
         for layer in self._network.layers:
             weight = layer.weight
             forms = (FILTER_FORMS if weight.filters <= count else {}) | (FLOAT_FORMS if weight.size <= count else {})
             for form, (compute, dtypes) in forms.items():
                 codes = (trials.codes[trial][layer.name].reshape(weight.filters, -1) for trial in numbers)
-                values = [compute(layer, each) for each in codes]
-                found = index.find(layer.name, form, values, dtypes)
-                self._values |= {stored: stored.places(values[0].size) for stored in found}
+                self._values |= _find_copies(index, layer.name, form, [compute(layer, each) for each in codes], dtypes)
 
     def finish(self, weight_bits: Array) -> tuple[ImageKeys, int]:
         """Find the constants. Return the keys of the mapping's [image] table, and how many bytes are derived."""
         size = len(self._real.content)
         weight_bits = np.pad(weight_bits, (0, size - len(weight_bits)))
-        varying = self._varying_bits(list(PLAIN_TRIALS))
+        varying = self._trials.varying_bits([REAL, *PLAIN_TRIALS])
         for number, variation in enumerate(variations(self._network)):
             if self._vary(variation, weight_bits, varying, must_explain=number == 0):
                 break
-        self._incidental |= self._differences(self._trials.compile_again())  # a slow clock has had time to tick
+        self._incidental |= self._differences(self._trials.compile_real())  # a slow clock has had time to tick
         known = self._value_bytes() | (weight_bits == 255)
         changing = ((varying & ~weight_bits > 0) | self._differing | self._incidental) & ~known
         # A checksum that covers a time stamp differs with each build too.
@@ -108,7 +115,7 @@ class Accounting:
 
     def _vary(self, variation: Variation, weight_bits: Array, varying: Array, *, must_explain: bool) -> bool:
         """Compile with these constants varied, and add to `varying`. Return False if nothing could be learned so."""
-        trials, numbers, drawn = self._trials, [], []
+        trials, numbers, drawn = self._trials, [REAL], []
         values = dict(self._values)
         for trial in range(_CONSTANT_TRIALS if variation.constants else 0):
             drawn.append(variation.draw(trial))
@@ -117,16 +124,16 @@ class Accounting:
             except CompilerError:
                 return False
             numbers.append(number)
-            image, model = trials.read(number, slice(0, trials.sizes[number])), ModelValues(network)
+            image, expected = trials.read(number, slice(0, trials.sizes[number])), expected_bytes(network, values)
             if len(image) != len(weight_bits) or ((image ^ self._real.content) & weight_bits).any():
                 return False
             # Forms that are equal for the real constants, as with a zero point of 0, are told apart here.
-            values = {each: at for each, at in values.items() if np.array_equal(image[at], model.bytes_of(each))}  # type: ignore[arg-type]
-        changed = self._varying_bits(numbers)
-        index = ValueIndex(trials, [REAL, *numbers], (changed & ~weight_bits)[: trials.image_size])
+            values = {each: at for each, at in values.items() if np.array_equal(image[at], expected[each])}
+        changed = trials.varying_bits(numbers)
+        index = WordIndex(trials, numbers, (changed & ~weight_bits)[: trials.image_size])
         for name, real in variation.constants.items():
-            found = index.find(name, "constant", [real, *(each[name] for each in drawn)], types_of_constant(real))
-            values |= {stored: stored.places(real.size) for stored in found}
+            by_trial = [real, *(each[name] for each in drawn)]
+            values |= _find_copies(index, name, "constant", by_trial, types_of_constant(real))
         before, already = self._values, _widened(self._unknown(varying, weight_bits), _WORD_REACH)
         self._values = values
         if must_explain and (self._unknown(changed, weight_bits) & ~already).any():
@@ -151,16 +158,6 @@ class Accounting:
     def _differences(self, image: CompiledImage) -> Array:
         return np.asarray(self._keys.align(image).content != self._real.content)
 
-    def _varying_bits(self, numbers: list[int]) -> Array:
-        """Return the bits in which any of these trials differs from the real image, or which it lacks."""
-        real = self._real.content
-        varying = np.zeros_like(real)
-        for number in numbers:
-            length = min(self._trials.sizes[number], len(real))
-            varying[:length] |= self._trials.read(number, slice(0, length)) ^ real[:length]
-            varying[length:] = 255
-        return varying
-
     def _unknown(self, varying: Array, weight_bits: Array) -> Array:
         return np.asarray((varying & ~weight_bits > 0) & ~self._unsteady & ~self._value_bytes())
 
@@ -169,6 +166,23 @@ class Accounting:
         for places in self._values.values():
             taken[places] = True
         return taken
+
+
+def _find_copies(
+    index: WordIndex, of: str, form: Form, by_trial: Sequence[Array], dtypes: Sequence[str]
+) -> dict[StoredValues, Array]:
+    """Return each whole copy of some values, in any of these types, with the bytes that it takes."""
+    found, taken = {}, np.zeros(0, np.int64)
+    for dtype in dtypes:
+        starts, first, end = index.matches([as_bytes(each, dtype) for each in by_trial])
+        # Values that were equal in every trial cannot be told apart.
+        if (first < end).all() and np.ptp(end - first) == 0 and len(np.unique(first)) == len(first):
+            for addresses in copies_of(starts, first, end).astype(np.int64):
+                stored = StoredValues.at(of, form, dtype, addresses)
+                places = stored.places(len(addresses))
+                if not np.isin(places, taken).any():  # or it is a part of a copy, read as another type
+                    found[stored], taken = places, np.append(taken, places)
+    return found
 
 
 def _tail(real: Array, grown: list[Array]) -> int:

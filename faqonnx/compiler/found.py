@@ -6,7 +6,6 @@ import numpy as np
 
 from faqonnx.base.weight import Array, Encoding, NumberFormat
 
-EVERY_TRIAL = 0x0101010101010101  # bit 0 of each byte of a signature
 MOST_COPIES = 64
 
 

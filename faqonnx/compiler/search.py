@@ -8,8 +8,8 @@ from faqonnx.compiler.accounting import Accounting
 from faqonnx.compiler.found import Found
 from faqonnx.compiler.mapping_file import MappingFile
 from faqonnx.compiler.single_bits import BitSearch
-from faqonnx.compiler.trials import FIRST_TRIALS, HALF_SIZE, REAL, WITH_METADATA, Trials
-from faqonnx.compiler.whole_bytes import ByteIndex
+from faqonnx.compiler.trials import FIRST_TRIALS, HALF_SIZE, PLAIN_TRIALS, REAL, WITH_METADATA, Trials
+from faqonnx.compiler.whole_bytes import ByteSearch
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network
 
@@ -34,7 +34,7 @@ class Search:
         self.float_bytes = np.zeros(trials.image_size, bool)
         self._spans: dict[str, tuple[int, int]] = {}  # the first and the last byte of each such layer
         self.forms: dict[str, str] = {}
-        self._varying: Array = np.zeros_like(self.weight_bits)
+        self._varying = trials.varying_bits(PLAIN_TRIALS)[: trials.image_size]
 
     def run(self) -> None:
         self._search_bytes()
@@ -73,19 +73,18 @@ class Search:
 
     def _search_bytes(self) -> None:
         self._trials.progress("Finding the weights", 0, None)
-        index = ByteIndex(self._trials)
-        self._varying = index.varying
+        search = ByteSearch(self._trials, FIRST_TRIALS, self._varying)
         for layer in self._layers:
-            if found := index.find(layer.weight):
+            if found := search.find(layer.weight):
                 self._note(layer, found)
         # A small layer's second copy could pass for sums, so each form that a compiler is likely to give it is tried.
         others = int(np.count_nonzero(self._varying & ~self.weight_bits))
         for layer in (layer for layer in self._layers if layer.weight.size <= others):
-            if (floats := index.find_floats(layer)) is not None:
+            if (floats := search.find_floats(layer)) is not None:
                 self.float_bytes[floats] = True
                 rule = self._file.rules.setdefault(layer.name, {"protected": True})
                 rule["floats"] = [int(floats.min()), int(floats.max()) + 1]
-            if index.has_shifted(layer):
+            if search.has_shifted(layer):
                 raise InputError(
                     f"The compiler stores {layer.name} negated, or less its zero point, which no mapping describes."
                     " Turn that off, or quantize the weights symmetrically."
@@ -97,7 +96,8 @@ class Search:
                 f" compresses or merges them, and those of {_names(self._missing)} have no fixed place. Turn that off."
             )
         for trial, cause in _CAUSES.items():
-            if spoiled := [layer for layer in self._missing if index.matches_from(layer.weight, trial + 1)]:
+            search = ByteSearch(self._trials, FIRST_TRIALS[trial + 1 :], self._varying & ~self.weight_bits)
+            if spoiled := [layer for layer in self._missing if search.finds_most(layer.weight)]:
                 raise InputError(f"The compiler {cause.format(_names(spoiled))}")
         self._note_absent(int(np.count_nonzero((self._varying & ~self.weight_bits > 0) & ~self.float_bytes)))
 
@@ -128,10 +128,8 @@ class Search:
             for byte in range(int(masks.max()).bit_length() + 7 >> 3):
                 places = np.minimum((run.addresses >> 3) + byte, len(self.weight_bits) - 1)
                 np.bitwise_or.at(self.weight_bits, places, (masks >> 8 * byte).astype(np.uint8))
-        self._spans[weight.name] = (
-            min(int(run.addresses.min()) for run in found.runs) >> 3,
-            max(int(run.addresses.max()) for run in found.runs) >> 3,
-        )
+        ends = [int(extreme(run.addresses)) >> 3 for run in found.runs for extreme in (np.min, np.max)]
+        self._spans[weight.name] = min(ends), max(ends)
         self._note_zero_extension(weight.name, found)
         pieces = len({run.low for run in found.runs})
         traits = [

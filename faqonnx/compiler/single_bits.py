@@ -11,11 +11,12 @@ from functools import partial
 import numpy as np
 
 from faqonnx.base.weight import Array, NumberFormat, Weight, blocks
-from faqonnx.compiler.found import EVERY_TRIAL, MOST_COPIES, Found, Run, copies_of, formats_to_try, stored_byte
+from faqonnx.compiler.found import MOST_COPIES, Found, Run, copies_of, formats_to_try, stored_byte
 from faqonnx.compiler.trials import FIRST_TRIALS, Trials
 
 # A name is the weight's index times an odd number, with spare bits, so that a bit of a sum seldom spells a valid one.
 _SCRAMBLE, _SPARE_BITS = 0x9E3779B97F4A7C15, 8
+_EVERY_TRIAL = 0x0101010101010101  # bit 0 of each byte of a signature
 _GATHER = 0x0102040810204080  # multiplying by it moves bit 0 of each byte into the top byte
 _NOWHERE = 0xFFFFFFFF
 
@@ -37,14 +38,14 @@ class BitSearch:
         self._first_claims = np.full(self._count * self._width, _NOWHERE, np.uint32)
         self._open_claims = np.full(self._count, _NOWHERE, np.uint32)  # an open bit that changes with the weight alone
         self._further_claims = self._collect_claims(open_bits)
-        self._image = trials.image_signatures(FIRST_TRIALS, slice(0, trials.image_size))
+        self._image = _signatures([trials.read(trial, slice(0, trials.image_size)) for trial in FIRST_TRIALS])
 
     def find(self, weight: Weight) -> Found | None:
         """Return None unless every bit of every weight is a bit of the image."""
         for format in formats_to_try(self._trials.format(weight)):
             runs: list[Run] = []
             for byte in range(0, format.bits, 8):
-                wanted = self._trials.weight_signatures(weight, partial(stored_byte, format, byte, 0))
+                wanted = _signatures([stored_byte(format, byte, 0, codes[weight.name]) for codes in self._trials.codes])
                 for bit in range(byte, min(byte + 8, format.bits)):
                     runs += self._runs(weight, format, bit, wanted >> bit - byte)
             if len({run.low for run in runs}) == format.bits:
@@ -131,13 +132,13 @@ class BitSearch:
 
     def _spelled(self, trials: range, part: slice) -> Iterator[Array]:
         """For bit 0 to 7 of each byte in turn, yield the number that its flips spell after the first of the trials."""
-        reference, letters = self._trials.read(trials[0], part) * np.uint64(EVERY_TRIAL), trials[1:]
+        reference, letters = self._trials.read(trials[0], part) * np.uint64(_EVERY_TRIAL), trials[1:]
         eights = [letters[start : start + 8] for start in range(0, len(letters), 8)]
-        flips = [self._trials.image_signatures(eight, part) ^ reference for eight in eights]
+        flips = [_signatures([self._trials.read(trial, part) for trial in eight]) ^ reference for eight in eights]
         for bit in range(8):
             spelled = np.zeros(len(reference), np.uint64)
             for place, (eight, flipped) in enumerate(zip(eights, flips, strict=True)):
-                spelled |= (flipped >> bit & EVERY_TRIAL >> 8 * (8 - len(eight))) * _GATHER >> 56 << 8 * place
+                spelled |= (flipped >> bit & _EVERY_TRIAL >> 8 * (8 - len(eight))) * _GATHER >> 56 << 8 * place
             yield spelled
 
     def _index_of(self, names: Array) -> Array:
@@ -149,9 +150,9 @@ class BitSearch:
         differences = self._image.take(claims >> 3, mode="clip")
         differences >>= claims & 7
         differences ^= wanted
-        differences &= EVERY_TRIAL
+        differences &= _EVERY_TRIAL
         for inverted in (0, 1):
-            true = (differences == EVERY_TRIAL * inverted) & (claims != _NOWHERE)
+            true = (differences == _EVERY_TRIAL * inverted) & (claims != _NOWHERE)
             if true.any(0).all():  # otherwise these are chance matches, or the layer is not in this form
                 copies = claims if true.all() else _only(claims, true)
                 runs += [Run(low=bit, width=1, inverted=inverted << bit, addresses=copy) for copy in copies]
@@ -168,6 +169,14 @@ class BitSearch:
         places = first + np.arange(min((end - first).max(), MOST_COPIES))[:, None]
         others = np.where(places < end, further[low:high].take(places, mode="clip").astype(np.uint32), _NOWHERE)
         return np.sort(np.vstack([claims, others]), 0)
+
+
+def _signatures(values: Sequence[Array]) -> Array:
+    """A byte's signature is its values in up to eight trials, as one integer whose lowest byte is the first trial's."""
+    joined = np.zeros((len(values[0]), 8), np.uint8)
+    for place, value in enumerate(values):
+        joined[:, place] = value
+    return joined.view("<u8").ravel()
 
 
 def _only(claims: Array, true: Array) -> Array:

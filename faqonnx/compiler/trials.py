@@ -48,7 +48,7 @@ class Trials:
 
     @cached_property
     def real(self) -> CompiledImage:
-        return self.compile_again()
+        return self.compile_real()
 
     @cached_property
     def keys(self) -> ImageKeys:
@@ -56,22 +56,17 @@ class Trials:
         regions = self.real.regions
         if len(regions) > 1 and not self.real.section:
             other = self._compile(self._with_codes(partial(self._random_codes, PLAIN_TRIALS[0])).model)
-            regions = sorted(
-                regions,
-                key=lambda each: np.count_nonzero(
-                    other.read(each.address or 0, len(each.content)).content != each.content
-                ),
-                reverse=True,
-            )
+            changed = {
+                each: other.read(each.address or 0, len(each.content)).content != each.content for each in regions
+            }
+            regions = sorted(regions, key=lambda each: -np.count_nonzero(changed[each]))
         main, *others = (RegionKeys(region.address, len(region.content)) for region in regions)
         return ImageKeys(main.address, main.length, others=tuple(others))
 
-    def add(self, codes_for: Callable[[Weight], Array | None], *, metadata: bool = False) -> list[Layer]:
+    def add(self, codes_for: Callable[[Weight], Array | None], record_length: int = 0) -> list[Layer]:
         """Compile the model with these codes, where None keeps a layer's own. Return the layers as they were compiled."""
         network = self._with_codes(codes_for)
-        if metadata:
-            network.model.proto.metadata_props.add(key="faqonnx.trial", value=_RECORD * 36)
-        self._keep(self._compile(network.model) if self.sizes else self.real)
+        self._keep(self._compile(network.model, record_length) if self.sizes else self.real)
         return network.layers
 
     def add_constants(self, constants: dict[str, Array]) -> tuple[int, Network]:
@@ -87,15 +82,9 @@ class Trials:
         self._keep(self._compile(network.model))
         return len(self.sizes) - 1, network
 
-    def compile_again(self) -> CompiledImage:
-        """Compile the real model, from the very same file each time. It does not count among the numbered trials."""
-        return self._compile(Model.load(self.model))
-
-    def compile_with_record(self, length: int) -> CompiledImage:
-        """Compile the real model with metadata of this length. It does not count among the numbered trials."""
-        model = Model.load(self.model)
-        model.proto.metadata_props.add(key="faqonnx.trial", value=(_RECORD * length)[:length])
-        return self._compile(model)
+    def compile_real(self, record_length: int = 0) -> CompiledImage:
+        """Compile the real model, with a record of this length if any. It does not count among the numbered trials."""
+        return self._compile(Model.load(self.model), record_length)
 
     def _with_codes(self, codes_for: Callable[[Weight], Array | None]) -> Network:
         network = find_network(Model.load(self.model))
@@ -104,7 +93,9 @@ class Trials:
                 overwrite_codes(layer, codes.reshape(layer.weight.filters, layer.weight.inputs))
         return network
 
-    def _compile(self, model: Model) -> CompiledImage:
+    def _compile(self, model: Model, record_length: int = 0) -> CompiledImage:
+        if record_length:
+            model.proto.metadata_props.add(key="faqonnx.trial", value=(_RECORD * record_length)[:record_length])
         self.progress("Compiling", self.compilations, max(self.planned, self.compilations + 1))
         if self.sizes and self.sizes[0] > 1 << 20:
             gc.collect()  # frees the last trial's model, whose scopes refer to one another
@@ -120,7 +111,7 @@ class Trials:
 
     def add_first(self) -> None:
         for number in FIRST_TRIALS:
-            layers = self.add(partial(self._random_codes, number), metadata=number == WITH_METADATA)
+            layers = self.add(partial(self._random_codes, number), 36 * len(_RECORD) if number == WITH_METADATA else 0)
             self.codes.append({layer.name: layer.codes().ravel() for layer in layers})
 
     def _random_codes(self, trial: int, weight: Weight) -> Array | None:
@@ -140,18 +131,12 @@ class Trials:
     def read(self, trial: int, part: slice) -> Array:
         return np.fromfile(self.folder / str(trial), np.uint8, part.stop - part.start, offset=part.start)
 
-    def image_signatures(self, trials: Sequence[int], part: slice) -> Array:
-        """Return the signature of each byte in a part of the image, over up to eight trials."""
-        return signatures([self.read(trial, part) for trial in trials])
-
-    def weight_signatures(self, weight: Weight, stored: Callable[[Array], Array], count: int | None = None) -> Array:
-        """Return the signature of the byte that `stored` makes of each of a layer's first `count` codes."""
-        return signatures([stored(codes[weight.name][:count]) for codes in self.codes])
-
-
-def signatures(values: Sequence[Array]) -> Array:
-    """A byte's signature is its values in up to eight trials, as one integer whose lowest byte is the first trial's."""
-    joined = np.zeros((len(values[0]), 8), np.uint8)
-    for place, value in enumerate(values):
-        joined[:, place] = value
-    return joined.view("<u8").ravel()
+    def varying_bits(self, numbers: Sequence[int]) -> Array:
+        """Return the bits of the first of these trials' images in which any other differs, or which it lacks."""
+        first = self.read(numbers[0], slice(0, self.sizes[numbers[0]]))
+        varying = np.zeros_like(first)
+        for number in numbers[1:]:
+            length = min(self.sizes[number], len(first))
+            varying[:length] |= self.read(number, slice(0, length)) ^ first[:length]
+            varying[length:] = 255
+        return varying

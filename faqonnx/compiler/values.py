@@ -1,7 +1,7 @@
 """The values, other than its weights' codes, that a compiler may take from a model and put into the image."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 from onnx import TensorProto
@@ -56,20 +56,16 @@ def as_bytes(values: Array, dtype: str) -> Array:
         return np.ascontiguousarray(values.reshape(-1, 1), dtype).view(np.uint8)
 
 
-class ModelValues:
-    """Reads from one model what a mapping says that its image holds."""
-
-    def __init__(self, network: Network) -> None:
-        self._model, self._layers = network.model, {layer.name: layer for layer in network.layers}
-        self._constants = constants_of(network)
-
-    def bytes_of(self, stored: StoredValues) -> Array | None:
-        """Return [values, bytes of a value], or None if the model has no such values."""
-        if stored.form == "constant":
-            tensor = self._constants.get(stored.of)
-            return None if tensor is None or 0 in tensor.dims else as_bytes(self._model.read(tensor), stored.dtype)
-        layer, (compute, _) = self._layers.get(stored.of), (FILTER_FORMS | FLOAT_FORMS)[stored.form]
-        return None if layer is None else as_bytes(compute(layer, layer.codes()), stored.dtype)
+def expected_bytes(network: Network, values: Iterable[StoredValues]) -> dict[StoredValues, Array]:
+    """Return [values, bytes of a value] for each of these entries of a mapping that the model has values for."""
+    layers, constants, expected = {layer.name: layer for layer in network.layers}, constants_of(network), {}
+    for stored in values:
+        if stored.form == "constant" and stored.of in constants and 0 not in constants[stored.of].dims:
+            expected[stored] = as_bytes(network.model.read(constants[stored.of]), stored.dtype)
+        elif stored.form != "constant" and (layer := layers.get(stored.of)):
+            compute, _ = (FILTER_FORMS | FLOAT_FORMS)[stored.form]
+            expected[stored] = as_bytes(compute(layer, layer.codes()), stored.dtype)
+    return expected
 
 
 def constants_of(network: Network) -> dict[str, TensorProto]:

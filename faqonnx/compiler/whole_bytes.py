@@ -7,9 +7,10 @@ from itertools import product
 import numpy as np
 from onnx import TensorProto, helper
 
-from faqonnx.base.weight import Array, NumberFormat, Weight, blocks
+from faqonnx.base.weight import Array, NumberFormat, Weight
 from faqonnx.compiler.found import MOST_COPIES, Found, Run, copies_of, formats_to_try, stored_byte
-from faqonnx.compiler.trials import FIRST_TRIALS, PLAIN_TRIALS, Trials
+from faqonnx.compiler.index import WordIndex
+from faqonnx.compiler.trials import Trials
 from faqonnx.graph.weights.layer import Layer
 
 _SAMPLE = 256  # weights, by which a form is ruled out quickly
@@ -17,22 +18,11 @@ _BFLOAT16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16).name
 _FLOAT_BYTES = {"<f4": 2, "<f2": 1, ">f4": 1, ">f2": 0, _BFLOAT16: 0}  # each type, and its byte that varies most
 
 
-class ByteIndex:
-    """The bytes of the image that change with the weights, sorted by their signatures."""
+class ByteSearch:
+    """Looks for layers among the bytes of the image that change with the weights, by some of the first trials."""
 
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
-        self.varying, found = np.zeros(trials.image_size, np.uint8), []
-        for part in blocks(trials.image_size, 1, 1 << 20):
-            all_bytes = trials.image_signatures(FIRST_TRIALS, part)
-            first, *others = all_bytes.view(np.uint8).reshape(-1, 8).T[PLAIN_TRIALS.start :]
-            for other in others:
-                self.varying[part] |= first ^ other  # the bits that change
-            found.append(all_bytes[self.varying[part] > 0])
-        self._signatures = np.concatenate(found)
-        del found
-        self._addresses = np.flatnonzero(self.varying).astype(np.uint32)[np.argsort(self._signatures)]
-        self._signatures.sort()
+    def __init__(self, trials: Trials, numbers: range, varying: Array) -> None:
+        self._trials, self._numbers, self._index = trials, numbers, WordIndex(trials, numbers, varying)
 
     def find(self, weight: Weight) -> Found | None:
         """Return None unless each byte of every weight is a byte of the image."""
@@ -64,14 +54,12 @@ class ByteIndex:
         forms = [(-1, zeros), (-1, 0 * zeros), *([(1, zeros)] if (zeros % 128).any() else [])]
         return any(self._locate(weight, partial(_shifted_byte, *form)) is not None for form in forms)
 
-    def matches_from(self, weight: Weight, trial: int) -> bool:
-        """Whether most of a layer's weights would be found if the trials before this one did not count."""
-        ignored = np.uint64((1 << 8 * trial) - 1)
+    def finds_most(self, weight: Weight) -> bool:
+        """Whether most of a layer's weights are bytes of the image."""
         for format in formats_to_try(self._trials.format(weight)):
-            for inverted in _likely_inversions(format, 0):
-                wanted = self._trials.weight_signatures(weight, partial(stored_byte, format, 0, inverted), _SAMPLE)
-                first, end = self._range(wanted & ~ignored, wanted | ignored)
-                if format.bits == 8 and np.mean(first < end) > 0.5:
+            for inverted in _likely_inversions(format, 0) if format.bits == 8 else ():
+                _, first, end = self._matches(weight, partial(stored_byte, format, 0, inverted), _SAMPLE)
+                if np.mean(first < end) > 0.5:
                     return True
         return False
 
@@ -87,18 +75,14 @@ class ByteIndex:
     def _locate(self, weight: Weight, stored: Callable[[Array], Array]) -> Array | None:
         """Return the byte addresses [copies, weights] of what `stored` makes of the codes, if none is missing."""
         for count in (_SAMPLE, None):
-            wanted = self._trials.weight_signatures(weight, stored, count)
-            order = np.argsort(wanted)  # sorted queries are several times faster
-            first, end = self._range(wanted := wanted[order], wanted)
+            addresses, first, end = self._matches(weight, stored, count)
             if (first == end).any() or (end - first).max() > MOST_COPIES:
                 return None
-        found = copies_of(self._addresses, first, end)
-        addresses = np.empty_like(found)
-        addresses[:, order] = found
-        return addresses
+        return copies_of(addresses, first, end)
 
-    def _range(self, lowest: Array, highest: Array) -> tuple[Array, Array]:
-        return np.searchsorted(self._signatures, lowest), np.searchsorted(self._signatures, highest, "right")
+    def _matches(self, weight: Weight, stored: Callable[[Array], Array], count: int | None) -> tuple[Array, ...]:
+        codes = (self._trials.codes[trial][weight.name][:count] for trial in self._numbers)
+        return self._index.matches([stored(each)[:, None] for each in codes])
 
 
 def _likely_inversions(format: NumberFormat, low: int) -> list[int]:

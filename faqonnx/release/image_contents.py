@@ -10,7 +10,7 @@ from faqonnx.chip.compiled import CompiledImage, Region
 from faqonnx.chip.mapping.image_keys import ImageKeys, RegionKeys, StoredValues, fixed_digest, unpack_ranges
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement
-from faqonnx.compiler.values import ModelValues, unvaried_digest
+from faqonnx.compiler.values import expected_bytes, unvaried_digest
 from faqonnx.graph.weights.network import Network
 from faqonnx.release.checks import Check, decided, undecided
 
@@ -119,9 +119,8 @@ def _check_length(image: CompiledImage, keys: ImageKeys, network: Network) -> Ch
 
 def _check_values(image: Region, keys: ImageKeys, network: Network) -> tuple[Check, Array]:
     """Also return whether each byte is part of a value."""
-    model, value_bytes = ModelValues(network), np.zeros(len(image.content), bool)
     # A model that lacks a tensor is not the one that was learned, which the check of the rest reports.
-    expected = {stored: each for stored in keys.values if (each := model.bytes_of(stored)) is not None}
+    expected, value_bytes = expected_bytes(network, keys.values), np.zeros(len(image.content), bool)
 
     def is_there(stored: StoredValues, shift: int) -> bool:
         places = (stored.places(len(expected[stored])) + shift).clip(0, len(value_bytes) - 1)

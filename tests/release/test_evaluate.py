@@ -26,13 +26,13 @@ def test_accuracy_on_a_faulty_chip_is_the_simulators(trained, rate):
     data = {trained.model.graph.input[0].name: trained.inputs, "labels": labels}
     result = evaluate(trained.model, data, faultmap=FaultMap(*chip.masks()))
     assert result.accuracy == (logits.argmax(1) == labels).mean()
-    assert result.top5 == (np.argsort(-logits, 1, kind="stable")[:, :5] == labels[:, None]).any(1).mean()
+    assert result.figures["top5"] == (np.argsort(-logits, 1, kind="stable")[:, :5] == labels[:, None]).any(1).mean()
 
 
 def test_the_interval_is_wilsons():
     result = evaluate(identity(), {"x": np.eye(2)[[0] * 7 + [1] * 3], "labels": np.zeros(10, int)})
     assert result.accuracy == 0.7
-    assert result.accuracy_interval == pytest.approx(tuple(binomtest(7, 10).proportion_ci(method="wilson")))
+    assert result.intervals["top1"] == pytest.approx(tuple(binomtest(7, 10).proportion_ci(method="wilson")))
 
 
 def test_likeness_to_a_reference_needs_no_labels():
@@ -52,7 +52,7 @@ def test_nan_outputs_are_wrong_answers():
     graph = Graph()
     model = graph.model(graph.Sqrt(graph.input("n", 2)))
     result = evaluate(model, {"x": np.float32([[-1, 0], [1, 0]]), "labels": [0, 0]}, reference=identity())
-    assert (result.accuracy, result.top5, result.nan_samples, result.cosine) == (0.5, 0.5, 1, 0.5)
+    assert (result.accuracy, result.figures["top5"], result.nan_samples, result.cosine) == (0.5, 0.5, 1, 0.5)
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
