@@ -10,7 +10,7 @@ from faqonnx.base.errors import InputError, blame
 from faqonnx.base.files import check_output, make_folder, written_whole
 from faqonnx.base.weight import Array
 from faqonnx.chip.faultmap import FaultMap
-from faqonnx.chip.mapping.image import Comparison as Comparison
+from faqonnx.chip.mapping.image import Comparison as DumpComparison
 from faqonnx.chip.mapping.placement import Placement, take_turns
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network
@@ -49,7 +49,7 @@ def buffer_arrays(placement: Placement, codes: Array, chip: FaultMap | None) -> 
     return levels | {"address": addresses[0], "fill": fills, "bytes": content, "used": used}
 
 
-def compare_dump(placed: dict[Layer, Placement], path: Path, fill: int, chip: FaultMap | None) -> list[Comparison]:
+def compare_dump(placed: dict[Layer, Placement], path: Path, fill: int, chip: FaultMap | None) -> list[DumpComparison]:
     """Compare each layer's bytes with a dump of the buffer that starts at this fill."""
     if take_turns(placed.values()):
         raise InputError(
@@ -63,7 +63,7 @@ def compare_dump(placed: dict[Layer, Placement], path: Path, fill: int, chip: Fa
     return comparisons
 
 
-def _compare(placement: Placement, codes: Array, dump: Array, first_fill: int, chip: FaultMap | None) -> Comparison:
+def _compare(placement: Placement, codes: Array, dump: Array, first_fill: int, chip: FaultMap | None) -> DumpComparison:
     """Compare with a dump that holds one fill after another. Bits that are known to be stuck are left out."""
     addresses, values, masks = placement.stored_bytes(codes, chip)
     name, size, fills = placement.weight.name, math.prod(placement.memory), placement.fills() - first_fill
@@ -77,4 +77,6 @@ def _compare(placement: Placement, codes: Array, dump: Array, first_fill: int, c
     wrong = covered & ((found ^ values) & masks > 0)
     at = np.unravel_index(np.argmax(wrong), wrong.shape)
     first = f"weight {at[2]} of filter {at[1]}: byte {places[at]} is {found[at]:#04x}, not {values[at]:#04x}"
-    return Comparison(name, int(covered.any(0).sum()), codes.size, int(wrong.any(0).sum()), first if wrong[at] else "")
+    return DumpComparison(
+        name, int(covered.any(0).sum()), codes.size, int(wrong.any(0).sum()), first if wrong[at] else ""
+    )

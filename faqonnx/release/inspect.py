@@ -17,10 +17,8 @@ from faqonnx.chip.faultmap import FaultMap, check_buffer
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.mapping.placement import Placement
 from faqonnx.conversion.harm import measure_harm
-from faqonnx.conversion.options import ConversionOptions
 from faqonnx.conversion.original import Original
 from faqonnx.conversion.result import Damage, distance
-from faqonnx.evaluation.options import TaskOptions
 from faqonnx.evaluation.recorded import recorded_hardware
 from faqonnx.graph.channels.tracking import find_channels
 from faqonnx.graph.model import Model, ModelSource
@@ -29,7 +27,7 @@ from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network, find_network
 from faqonnx.graph.weights.storage import CODE_FORMATS
-from faqonnx.release.dumps import Comparison, compare_dump, export_buffers
+from faqonnx.release.dumps import DumpComparison, compare_dump, export_buffers
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,7 @@ class LayerInspection:
     error: float | None = None
     error_nearest: float | None = None
     pinned: str | None = None  # why reordering cannot move some or all of its output channels
-    harm: float | None = (
-        None  # the outputs' error, in power over their own, if this layer alone is faulty and converted
-    )
+    harm: float | None = None  # the outputs' relative squared error, if this layer alone is faulty and converted
 
 
 @dataclass(frozen=True)
@@ -68,7 +64,7 @@ class Inspection(Result):
     mapping: str
     buffer: tuple[int, int]
     converted_for: str | None
-    comparisons: list[Comparison]
+    comparisons: list[DumpComparison]
     notes: list[str]
     model_name: str = field(default="", repr=False)
     chip_name: str = field(default="", repr=False)
@@ -133,10 +129,8 @@ def inspect(
     harms: dict[str, float] = {}
     if harm and chip and in_buffer and not record and not network.refusals and not export and not dump:
         try:
-            original = Original(network.model, ConversionOptions(), TaskOptions())
-            harms = measure_harm(
-                original, Chip(chip, layout, tuple(protect)), {each.name for each in in_buffer}, progress
-            )
+            names = {layer.name for layer in in_buffer}
+            harms = measure_harm(Original(network), Chip(chip, layout, tuple(protect)), names, progress)
         except InputError as error:
             notes.append(f"No harm was measured. {error}")
     return Inspection(
