@@ -98,4 +98,4 @@ def task_in_words(task: str) -> str:
 
 def critical_in_words(task: str, *, has_classes: bool) -> str:
     """Return the clause that says when a campaign calls an outcome critical."""
-    return f"{_CRITICAL[task]}, or an output is NaN" if has_classes else "an output is NaN"
+    return f"{_CRITICAL.get(task, 'the answer changes')}, or an output is NaN" if has_classes else "an output is NaN"
