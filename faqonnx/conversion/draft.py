@@ -49,12 +49,6 @@ class Draft:
     notes: list[str] = field(default_factory=list)
     layer_notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
-    # SHIM
-    @property
-    def method(self) -> str:
-        return self.plan.method
-
-    # END
     @property
     def statistics(self) -> "Statistics":
         assert self.plan.statistics  # a plan without any runs no stage that asks

@@ -56,20 +56,6 @@ class Original:
         if isinstance(self.network, Model):
             self.network = convertible_network(self.network)
 
-    def samples(self, method: Method) -> list:
-        return (self.data_statistics if method == "calibrated" else self.made_up_statistics).batches
-
-    def prior(self, method: Method):
-        return (self.data_statistics if method == "calibrated" else self.made_up_statistics).prior
-
-    @property
-    def seen(self):
-        return (self.data_statistics if self.holdout else self.made_up_statistics).seen
-
-    @property
-    def sample_count(self) -> int:
-        return self.holdout.distinct_samples if self.holdout else 0
-
     # END
     def recipe(self, method: Method) -> Recipe:
         return Recipe(self.digest, method, self.options, self.judging, self.holdout)

@@ -69,11 +69,8 @@ def convert(
     `protect_budget` is the size of a fault-free memory, such as "5%" or 4096, for the layers that do the most harm. The
     further `options` are those of `ConversionOptions`, `DataOptions` and `TaskOptions`.
     """
-    reading, judging, settings = (
-        DataOptions.among(options),
-        TaskOptions.among(options),
-        ConversionOptions.among(options),
-    )
+    reading, judging = DataOptions.among(options), TaskOptions.among(options)
+    settings = ConversionOptions.among(options)
     if data is None:
         require_unused(reading, because="there is no --data")
     require_unused(reading, judging, only=_OF_LABELS, because="a conversion compares with the original alone")

@@ -56,10 +56,7 @@ class Retraining(Result):
     notes: list[str]
 
     def json_keys(self) -> dict[str, Any]:
-        own = self.named(
-            "samples", "losses", "best_epoch", "before", "after", "device", "float_layers", "output", "notes"
-        )
-        return {"chip": self.provenance.chip, "protected": self.provenance.protected} | own
+        return {"chip": self.provenance.chip, "protected": self.provenance.protected} | super().json_keys()
 
 
 @public(ConversionOptions, DataOptions)
@@ -90,11 +87,8 @@ def retrain(
     start = start or ("calibrated" if faq else "original")
     if start not in ("calibrated", "original") or not 0 < speed < 1e3:
         raise InputError("Start from calibrated or original, and give a speed above 0; 1 is the usual one.")
-    chip, loaded, dataset = (
-        Chip.load(faultmap, mapping, protect),
-        Model.load(model),
-        Dataset.open(data, DataOptions.among(options)),
-    )
+    chip, loaded = Chip.load(faultmap, mapping, protect), Model.load(model)
+    dataset = Dataset.open(data, DataOptions.among(options))
     original, place = Original(convertible_network(loaded), ConversionOptions.among(options)), pick_device(device)
     if start == "original":  # training itself keeps what `keep` names
         replace(original.options, keep=()).require_effect("nearest", "--start original or --without-faq")
