@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from faqonnx.base.errors import InputError, blame
 from faqonnx.base.weight import Array
@@ -84,11 +84,3 @@ class RawModel:
         for field in _VALUE_FIELDS:
             tensor.ClearField(field)
         tensor.raw_data = bytes(raw)
-
-    def duplicate(self, tensor: TensorProto, graph: GraphProto, name: str, values: Array) -> TensorProto:
-        """Add an initializer that is stored as `tensor` is, with other values."""
-        twin = graph.initializer.add(name=name, data_type=tensor.data_type, dims=values.shape)
-        if tensor.data_location == TensorProto.EXTERNAL:
-            twin.data_location = TensorProto.EXTERNAL
-        self.write(twin, values)
-        return twin

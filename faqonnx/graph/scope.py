@@ -225,6 +225,13 @@ def set_input(node: NodeProto, slot: int, name: str) -> None:
     node.input[slot] = name
 
 
+def insert_before(scope: Scope, node: NodeProto, new: NodeProto) -> NodeProto:
+    """Put a copy of the new node into the graph, and return that copy."""
+    place = next(place for place, other in enumerate(scope.graph.node) if other is node)
+    scope.graph.node.insert(place, new)
+    return scope.graph.node[place]
+
+
 def slices(scope: Scope, node: NodeProto) -> dict[int, slice]:
     """Return a Slice node's ranges by axis, as onnxruntime reads them. Pass each through `clamped` before use.
 

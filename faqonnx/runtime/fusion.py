@@ -15,7 +15,7 @@ from faqonnx.graph.functions import inline, local_functions
 from faqonnx.graph.model import Model
 from faqonnx.graph.operators import traits
 from faqonnx.graph.protos import type_name
-from faqonnx.graph.scope import Scope, attribute, input_name, operator
+from faqonnx.graph.scope import Scope, attribute, input_name, insert_before, operator
 
 _REMOVED = ("Identity", "Dropout", "Cast", "Transpose")  # onnxruntime removes these or moves them away before it fuses
 _FUSED_WITH_CONSTANTS = ("Add", "Mul", "Concat", "Where")  # besides the products
@@ -70,10 +70,6 @@ def without_wrong_fusions(model: Model) -> Model:
         insert_before(scope, node, helper.make_node("Max", [node.input[slot]], [barrier]))
         node.input[slot] = barrier
     return copy
-
-
-def insert_before(scope: Scope, node: NodeProto, new: NodeProto) -> None:
-    scope.graph.node.insert(next(place for place, other in enumerate(scope.graph.node) if other is node), new)
 
 
 def _misread_inputs(root: Scope) -> list[tuple[Scope, NodeProto, int]]:

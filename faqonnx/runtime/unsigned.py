@@ -11,9 +11,9 @@ from faqonnx.base.errors import InputError
 from faqonnx.graph.element_types import element_type
 from faqonnx.graph.model import Model
 from faqonnx.graph.operators import Operand, traits
-from faqonnx.graph.scope import Scope, input_name, label, operator, set_input
+from faqonnx.graph.scope import Scope, input_name, insert_before, label, operator, set_input
 from faqonnx.graph.weights.rewrite import add_initializer
-from faqonnx.runtime.fusion import Dequantized, dequantized, insert_before
+from faqonnx.runtime.fusion import Dequantized, dequantized
 
 
 def has_signed_left(scope: Scope, node: NodeProto, right: Operand) -> bool:

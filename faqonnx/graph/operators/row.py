@@ -93,7 +93,6 @@ class Traits:
     batch_range: bool = False
     # The least rounding of its input may change which values come out, or how many.
     chooses: bool = False
-    random: bool = False
 
     @property
     def output_zero_point(self) -> int | None:

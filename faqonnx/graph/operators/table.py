@@ -218,7 +218,7 @@ TABLE: dict[str, Traits] = {
     "SequenceAt": Traits(values="picked"),
     "SplitToSequence": Traits(values="picked"),
 
-    # Choices, sizes and random numbers
+    # Choices and sizes
     "TopK": Traits(codes="same_scale", chooses=True),
     "Compress": Traits(values="picked", codes="same_scale", chooses=True),
     **dict.fromkeys(("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Unique"), Traits(chooses=True)),
@@ -227,10 +227,6 @@ TABLE: dict[str, Traits] = {
     "SequenceLength": Traits(values="generated"),
     "ConstantOfShape": Traits(values="generated"),
     "Range": Traits(values="generated", chooses=True),
-    **dict.fromkeys(
-        ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"),
-        Traits(random=True),
-    ),
 }
 
 # Whole families of operators are known by how their names begin, so that a new member is refused and never skipped.

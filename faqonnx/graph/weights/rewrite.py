@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.weight import Array
-from faqonnx.graph.scope import Scope
+from faqonnx.graph.scope import Scope, insert_before
 from faqonnx.graph.weights.layer import ChainEntry, Layer, Storage, users
 from faqonnx.graph.weights.steps import apply, restore
 
@@ -65,7 +66,10 @@ def add_initializer(scope: Scope, like: TensorProto, stem: str, values: Array) -
         while scope.parent:
             scope = scope.parent
     name = scope.unused_name(stem)
-    scope.tensors[name] = scope.model.duplicate(like, scope.graph, name, values)
+    tensor = scope.tensors[name] = scope.graph.initializer.add(name=name, data_type=like.data_type, dims=values.shape)
+    if like.data_location == TensorProto.EXTERNAL:
+        tensor.data_location = TensorProto.EXTERNAL
+    scope.model.write(tensor, values)
     if scope.model.proto.ir_version < 4:
         scope.graph.input.append(helper.make_tensor_value_info(name, like.data_type, values.shape))
     return name
@@ -76,7 +80,7 @@ def reroute(chain: Sequence[ChainEntry], source: str) -> NodeProto:
     shared = [
         index
         for index, entry in enumerate(chain)
-        if len(users(entry)) > 1 or (entry is not chain[0] and _forks(chain[index - 1]))
+        if len(users(entry)) > 1 or (index and len(chain[index - 1].node.output) > 1)
     ]
     nodes = []
     for index, entry in enumerate(chain):
@@ -86,20 +90,13 @@ def reroute(chain: Sequence[ChainEntry], source: str) -> NodeProto:
             entry.node.input[entry.slot] = source
             nodes.append(entry.node)
             break
-        twin = NodeProto()
-        twin.CopyFrom(entry.node)
+        twin = deepcopy(entry.node)
         twin.name = entry.scope.unused_name(f"{entry.node.name or entry.node.op_type}_copy")
         twin.input[entry.slot] = source
         twin.output[:] = [entry.scope.unused_name(f"{name}_copy") for name in entry.node.output]
         source = twin.output[list(entry.node.output).index(chain[index + 1].source)]
-        place = next(place for place, node in enumerate(entry.scope.graph.node) if node is entry.node)
-        entry.scope.graph.node.insert(place, twin)
-        nodes.append(entry.scope.graph.node[place])
+        nodes.append(insert_before(entry.scope, entry.node, twin))
     return nodes[0]
-
-
-def _forks(entry: ChainEntry) -> bool:
-    return len(entry.node.output) > 1
 
 
 def has_other_users(storages: list[Storage]) -> bool:
