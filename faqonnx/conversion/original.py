@@ -36,7 +36,7 @@ def convertible_network(model: Model) -> Network:
     return network
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Original:
     """One model, to be converted for any number of chips. Each property is worked out once, when it is first needed."""
 
@@ -51,12 +51,6 @@ class Original:
     spreads: dict[str, Spread] = field(default_factory=dict)  # of the layers that became int16 then
     _last_widened: list["Original"] = field(default_factory=list, init=False)
 
-    # SHIM
-    def __post_init__(self) -> None:
-        if isinstance(self.network, Model):
-            self.network = convertible_network(self.network)
-
-    # END
     def recipe(self, method: Method) -> Recipe:
         return Recipe(self.digest, method, self.options, self.judging, self.holdout)
 
