@@ -60,11 +60,6 @@ class Chip:
                 " --weights-only if the scales, biases and headers lie in fault-free memory."
             )
 
-    def protected_bytes(self, weights: Sequence[Weight]) -> int:
-        """Return how much fault-free memory the protected layers take."""
-        placed = self.place(weights)
-        return sum(weight.bytes for weight in weights if weight.name not in placed)
-
     def place(self, weights: Sequence[Weight]) -> dict[str, Placement]:
         """Return the placement of each layer that lies in the faulty memory, by the layer's name."""
         return self.mapping.place(weights, self.faultmap.shape, self.protect)

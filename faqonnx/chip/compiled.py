@@ -19,7 +19,7 @@ MAX_FILE_BYTES = 4 * MAX_BYTES  # Intel HEX takes nearly three characters for a 
 _MEMORY_GAP = 1 << 24  # microcontrollers put their memories at least this far apart
 _AGAIN = "Compile it again."
 _RECORD = re.compile(r"\s*(:|S\d)[0-9A-Fa-f]{8}")
-_FIRST_RECORD_BYTES = 256  # enough to hold its start, even after blank lines
+_SAMPLE_BYTES = 4096  # enough to hold the start of the first record, even after blank lines
 _SREC_ADDRESS_BYTES = {"1": 2, "2": 3, "3": 4}  # by the type of a data record
 _SHF_ALLOC = 2
 
@@ -113,13 +113,13 @@ def _as_text(file: bytes) -> str | None:
     """Return None if the file is binary. Text may have a few bytes of another encoding, and padding at its end."""
     encoding = "utf-16" if file[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     for unmarked in ("utf-16-le", "utf-16-be"):
-        if _RECORD.match(file[:_FIRST_RECORD_BYTES].decode(unmarked, errors="replace")):
+        if _RECORD.match(file[:_SAMPLE_BYTES].decode(unmarked, errors="replace")):
             encoding = unmarked
-    text = file.decode(encoding, errors="replace").rstrip("\0\x1a")
-    if _RECORD.match(text):
-        return text
-    has_controls = re.search(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]", text)
-    return None if has_controls or 4 * len(text.encode("ascii", "ignore")) <= 3 * len(text) else text
+    for length in (_SAMPLE_BYTES, None):  # the start rules out most binary files, which are slow to decode
+        text = file[:length].decode(encoding, errors="replace").rstrip("\0\x1a")
+        if not _RECORD.match(text) and re.search(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]", text):
+            return None
+    return text if _RECORD.match(text) or 4 * len(text.encode("ascii", "ignore")) > 3 * len(text) else None
 
 
 def _record_regions(text: str, path: Path) -> list[Region]:

@@ -53,13 +53,13 @@ class Accounting:
         # Such a table does not differ in the same bytes each time.
         in_table = _counts(self._differing, _TABLE_REACH) >= _TABLE_BYTES
         # This only keeps the search for weights from stumbling. The gate excuses no byte by it.
-        self._unsteady = _widened(self._differing, _WORD_REACH) | _widened(in_table, _TABLE_REACH) | ~self._real.present
+        self._unstable = _widened(self._differing, _WORD_REACH) | _widened(in_table, _TABLE_REACH) | ~self._real.present
         self._values: dict[StoredValues, Array] = {}  # each with its bytes
         self._varied: tuple[str, ...] = ()
 
     def explained(self) -> Array:
         """Return whether each byte that all images have may differ with the same weights, or is part of a known value."""
-        return np.asarray(self._unsteady | self._value_bytes())[: self._trials.image_size]
+        return np.asarray(self._unstable | self._value_bytes())[: self._trials.image_size]
 
     def find_layer_values(self, open_bytes: Array) -> None:
         """Look among these bytes for what is computed from the weights: sums, and layers that are stored as floats."""
@@ -159,7 +159,7 @@ class Accounting:
         return np.asarray(self._keys.align(image).content != self._real.content)
 
     def _unknown(self, varying: Array, weight_bits: Array) -> Array:
-        return np.asarray((varying & ~weight_bits > 0) & ~self._unsteady & ~self._value_bytes())
+        return np.asarray((varying & ~weight_bits > 0) & ~self._unstable & ~self._value_bytes())
 
     def _value_bytes(self) -> Array:
         taken = np.zeros(len(self._real.content), bool)

@@ -74,10 +74,10 @@ def learn_mapping(
     with tempfile.TemporaryDirectory(prefix="faqonnx-") as folder:
         trials = Trials(network.model, compiler, bits, Path(folder), progress)
         trials.add_first()
-        rest = Accounting(network, trials)
-        search = Search(network, trials, file, rest)
+        accounting = Accounting(network, trials)
+        search = Search(network, trials, file, accounting)
         search.run()
-        image, derived_bytes = rest.finish(search.weight_bits)
+        image, derived_bytes = accounting.finish(search.weight_bits)
     file.write(network.weights, image)
     placed = [rule["fields"] for rule in file.rules.values() if "fields" in rule]
     return Learning(

@@ -28,8 +28,8 @@ _CAUSES = {
 class Search:
     """Fills in a mapping file's rules, or raises InputError with the reason why no mapping describes the compiler."""
 
-    def __init__(self, network: Network, trials: Trials, file: MappingFile, rest: Accounting) -> None:
-        self._layers, self._trials, self._file, self._rest = network.layers, trials, file, rest
+    def __init__(self, network: Network, trials: Trials, file: MappingFile, accounting: Accounting) -> None:
+        self._layers, self._trials, self._file, self._accounting = network.layers, trials, file, accounting
         self.weight_bits = np.zeros(trials.image_size, np.uint8)  # of the layers that are stored as integers
         self.float_bytes = np.zeros(trials.image_size, bool)
         self._spans: dict[str, tuple[int, int]] = {}  # the first and the last byte of each such layer
@@ -45,11 +45,11 @@ class Search:
                 f"The weights of {_names(self._missing)} have no fixed bits in the image. The compiler may compress,"
                 f" requantize, offset or transform them, or move them by their values. Turn that off.{self._hint}"
             )
-        self._rest.find_layer_values(self._varying & ~self.weight_bits)
+        self._accounting.find_layer_values(self._varying & ~self.weight_bits)
         # Unexplained bytes may be further bits of a layer that was found, such as an extended sign.
         room = np.inf if self._too_much_derived else 2 * self.unexplained  # a sign may not have varied
-        if doubtful := [layer for layer in self._layers if layer.name in self.forms and layer.weight.size <= room]:
-            self._search_bits(doubtful)
+        if incomplete := [layer for layer in self._layers if layer.name in self.forms and layer.weight.size <= room]:
+            self._search_bits(incomplete)
         if self._too_much_derived:
             raise InputError(
                 f"{self.unexplained:,} further bytes of the image change with the weights, too many for sums. It may hold"
@@ -68,7 +68,7 @@ class Search:
 
     @property
     def _open_bits(self) -> Array:
-        taken = self.float_bytes | self._rest.explained()[: len(self.float_bytes)]
+        taken = self.float_bytes | self._accounting.explained()[: len(self.float_bytes)]
         return np.where(taken, np.uint8(0), ~self.weight_bits)
 
     def _search_bytes(self) -> None:
@@ -97,8 +97,8 @@ class Search:
             )
         for trial, cause in _CAUSES.items():
             search = ByteSearch(self._trials, FIRST_TRIALS[trial + 1 :], self._varying & ~self.weight_bits)
-            if spoiled := [layer for layer in self._missing if search.finds_most(layer.weight)]:
-                raise InputError(f"The compiler {cause.format(_names(spoiled))}")
+            if affected := [layer for layer in self._missing if search.finds_most(layer.weight)]:
+                raise InputError(f"The compiler {cause.format(_names(affected))}")
         self._note_absent(int(np.count_nonzero((self._varying & ~self.weight_bits > 0) & ~self.float_bytes)))
 
     def _search_bits(self, layers: list[Layer]) -> None:

@@ -46,8 +46,10 @@ def check_artifact(network: Network, chip: Chip, settings: GateSettings, image: 
             " out, or use a mapping for weights only if the scales, biases and headers lie in fault-free memory."
         )
     record = Provenance.read(network.model)
-    read_back, layers = check_weights(network, chip)
-    placed, checks = PlacedModel.of(network.weights, chip), [read_back]
+    network.require_weights()
+    placed = PlacedModel.of(network.weights, chip)
+    read_back, layers = check_weights(network, placed)
+    checks = [read_back]
     if settings.budget:
         checks.append(check_budget(settings.budget, placed, record))
     if record:
@@ -57,7 +59,7 @@ def check_artifact(network: Network, chip: Chip, settings: GateSettings, image: 
     if not settings.limits.requirements:  # otherwise the data decides
         checks += check_fidelity(record)
     checks += check_faultmap(chip)
-    checks += check_image(image, network, chip) if image else check_without_image(network, chip)
+    checks += check_image(image, network, placed) if image else check_without_image(network, chip)
     return ArtifactChecks(checks, layers, placed.protected)
 
 

@@ -82,14 +82,14 @@ def problems_of(checks: Sequence[Check]) -> str:
     return "; ".join(check.problem for check in checks if check.status == status and check.problem)
 
 
-def check_weights(network: Network, chip: Chip) -> tuple[Check, list[LayerCheck]]:
+def check_weights(network: Network, placed: PlacedModel) -> tuple[Check, list[LayerCheck]]:
     """Check from the bytes alone that each weight reads back. A code outside the hardware's range does not."""
-    network.require_weights()
-    placed, layers = PlacedModel.of(network.weights, chip).placements, []
+    placed = PlacedModel.of(network.weights, placed) if isinstance(placed, Chip) else placed  # SHIM
+    layers = []
     for layer in network.layers:
-        if placement := placed.get(layer.name):
+        if placement := placed.placements.get(layer.name):
             codes, format = layer.codes(), placement.format
-            wrong = placement.cells(chip.faultmap).misread(codes)
+            wrong = placement.cells(placed.chip.faultmap).misread(codes)
             if (format.low, format.high) != (layer.weight.format.low, layer.weight.format.high):
                 wrong |= (codes < format.low) | (codes > format.high)
             layers.append(LayerCheck(layer.name, codes.size, int(np.count_nonzero(wrong))))
@@ -100,7 +100,7 @@ def check_weights(network: Network, chip: Chip) -> tuple[Check, list[LayerCheck]
     checked, changed = sum(layer.weights for layer in layers), sum(layer.unreadable for layer in layers)
     total = sum(weight.size for weight in network.weights)
     found, problem = "change", f"this chip changes {changed:,} of the {checked:,} weights that it holds"
-    if any(placement.holds == "ECC words" for placement in placed.values()):
+    if any(placement.holds == "ECC words" for placement in placed.placements.values()):
         found = "lie in words with two wrong bits or more"
         problem = f"{changed:,} of the {checked:,} weights that this chip holds {found}"
     figure = f"{changed:,} {found} on this chip; {checked:,} of {total:,} weights checked"

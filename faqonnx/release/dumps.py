@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,20 @@ from faqonnx.base.errors import InputError, blame
 from faqonnx.base.files import check_output, make_folder, written_whole
 from faqonnx.base.weight import Array
 from faqonnx.chip.faultmap import FaultMap
-from faqonnx.chip.mapping.image import Comparison as DumpComparison
 from faqonnx.chip.mapping.placement import Placement, take_turns
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network
+
+
+@dataclass(frozen=True)
+class DumpComparison:
+    """How one layer's weights compare with a dump of the real buffer. The counts are of weights."""
+
+    layer: str
+    compared: int  # weights that the dump covers
+    weights: int
+    different: int
+    first_difference: str = ""
 
 
 def export_buffers(

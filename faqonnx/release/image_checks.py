@@ -39,12 +39,13 @@ def load_image(
     return replace(compiled, rebuilt=Compiler(compile, section or mapping.section, timeout).compile(model))
 
 
-def check_image(image: CompiledImage, network: Network, chip: Chip) -> list[Check]:
+def check_image(image: CompiledImage, network: Network, on_chip: PlacedModel) -> list[Check]:
     """Check every byte of an image against the model, and those in the faulty memory against the chip.
 
     The image's first byte lies at the mapping's `base`. The first check is whether it holds the weights.
     """
-    mapping, placed = chip.mapping, PlacedModel.of(network.weights, chip).placements
+    on_chip = PlacedModel.of(network.weights, on_chip) if isinstance(on_chip, Chip) else on_chip  # SHIM
+    chip, mapping, placed = on_chip.chip, on_chip.chip.mapping, on_chip.placements
     _require_image_layout(mapping, placed)
     keys, base = mapping.image or ImageKeys(), mapping.image_base
     main = keys.main_region(image)

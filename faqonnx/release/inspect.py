@@ -26,7 +26,7 @@ from faqonnx.graph.protos import type_name
 from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.layer import Layer
 from faqonnx.graph.weights.network import Network, find_network
-from faqonnx.graph.weights.storage import CODE_FORMATS
+from faqonnx.graph.weights.stored import CODE_FORMATS
 from faqonnx.release.dumps import DumpComparison, compare_dump, export_buffers
 
 

@@ -83,14 +83,14 @@ def _neighbour(codes: Array, stuck0: Array, stuck1: Array, format: NumberFormat,
 
 def _at_least(number: Array, stuck0: Array, stuck1: Array, ones: int) -> Array:
     """Return the smallest unsigned number from `number` up to `ones` that agrees with the stuck bits."""
-    spoiled: Array = number & stuck0 | ~number & stuck1
+    clashes: Array = number & stuck0 | ~number & stuck1
     for shift in (1, 2, 4, 8):
-        spoiled |= spoiled >> shift  # the highest clash, and every bit below it
+        clashes |= clashes >> shift  # the highest clash, and every bit below it
     stuck = stuck0 | stuck1
     # A bit that must fall to 0 is paid for by a carry into the free bits above it.
-    carried = (number | spoiled | stuck) + 1 & ~stuck | stuck1
-    must_fall = (spoiled ^ spoiled >> 1) & stuck0
-    return np.where(must_fall, np.where(carried > ones, NO_CODE, carried), number & ~spoiled | stuck1)
+    carried = (number | clashes | stuck) + 1 & ~stuck | stuck1
+    must_fall = (clashes ^ clashes >> 1) & stuck0
+    return np.where(must_fall, np.where(carried > ones, NO_CODE, carried), number & ~clashes | stuck1)
 
 
 def _at_most(number: Array, stuck0: Array, stuck1: Array, ones: int) -> Array:

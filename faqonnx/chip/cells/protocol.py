@@ -59,13 +59,6 @@ class RoundingCosts:
     numbers: Array  # of the fault pattern at each place of the tile
     squared_errors: Array
 
-    patterns = property(lambda self: self)
-    filter_index = property(lambda self: self.tile.filter_index)
-    input_index = property(lambda self: self.tile.input_index)
-
-
-FaultPatterns = RoundingCosts
-
 
 @dataclass(frozen=True, eq=False)
 class RoundingTable:
@@ -132,21 +125,8 @@ class Cells(ABC):
         """The mean squared error that misreading adds to a code. Half of the unknown stuck bits flip their bit."""
         return float(self.unknown_rate / 2 * (4**self.format.bits - 1) / 3)
 
-    def rounding_to(self, format: NumberFormat) -> Self:
-        return self.with_format(format)
-
-    def aimed_at(self, codes: Array) -> Self:
-        return self.for_rounding(codes)
-
     def settled(self, codes: Array) -> Array:
         return self.match_check_bits(codes)
-
-    def noise(self, rate: float) -> float:
-        return replace(self, unknown_rate=rate).noise_variance
-
-    @property
-    def why_no_costs(self) -> str | None:
-        return self.no_table_reason
 
     @abstractmethod
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:

@@ -1,6 +1,6 @@
 """Words of stuck-at cells under a code that corrects one wrong bit and detects two (SECDED).
 
-Each word can be forgiven one stuck bit. Its check bits may be stuck too, and are then made to agree by changing low bits
+The code corrects one stuck bit of each word. Its check bits may be stuck too, and are then made to agree by changing low bits
 of its weights.
 """
 
@@ -122,7 +122,7 @@ class SecdedCells(StuckBits):
     def faulty(self) -> int:
         """A weight counts if it meets a stuck bit, or shares its word with stuck check bits or padding."""
         in_word = ((self.check0 | self.check1) > 0) | (self.padding.errors > 0)
-        return int(np.count_nonzero(in_word[self.words.word] | (self._stuck() > 0)))
+        return int(np.count_nonzero(in_word[self.words.word] | (self._stuck_bits() > 0)))
 
     def check_bits(self, codes: Array) -> Array:
         """Return what the encoder writes for each word."""
@@ -147,16 +147,16 @@ class SecdedCells(StuckBits):
         return np.asarray((count > 1)[self.words.word].reshape(codes.shape))
 
     def for_rounding(self, codes: Array) -> "SecdedCells":
-        """Forgive the stuck bit of each word that would cost these codes the most."""
+        """Leave to the ECC the stuck bit of each word that would cost these codes the most."""
         words, flat = self.words, codes.ravel()
         masks = [self.data.tile.expand(mask).ravel() for mask in (self.data.stuck0, self.data.stuck1)]
         stored, stuck = self.format.encode(flat), masks[0] | masks[1]
         hurt = np.flatnonzero((stored & masks[0] | ~stored & masks[1] > 0) & (self.padding.errors == 0)[words.word])
         gains, bits = np.zeros(len(flat), np.float32), np.zeros_like(stuck)
 
-        def loss(places: Array, forgiven: int) -> Array:
+        def loss(places: Array, corrected: int) -> Array:
             targets = flat[places].astype(np.float32)
-            kept = (mask[places] & ~mask.dtype.type(forgiven) for mask in masks)
+            kept = (mask[places] & ~mask.dtype.type(corrected) for mask in masks)
             return np.square(nearest(targets, next(kept), next(kept), self.format) - targets, dtype=np.float32)
 
         losses = loss(hurt, 0)
@@ -176,10 +176,10 @@ class SecdedCells(StuckBits):
         """Flip low bits of the weights until no word has two wrong bits."""
         wrong, mismatch = self._errors(codes)
         stuck = self.check0 | self.check1
-        is_spent = self.words.count(wrong) + self.padding.errors > 0
-        failing = np.flatnonzero(np.bitwise_count(mismatch) > np.where(is_spent, 0, 1))
-        # A word that has not used its forgiven bit may leave one check bit wrong.
-        binding = np.where(is_spent, stuck, stuck ^ mismatch & -mismatch)[failing]
+        has_wrong_bit = self.words.count(wrong) + self.padding.errors > 0
+        failing = np.flatnonzero(np.bitwise_count(mismatch) > np.where(has_wrong_bit, 0, 1))
+        # A word without a wrong data bit may leave one check bit wrong.
+        binding = np.where(has_wrong_bit, stuck, stuck ^ mismatch & -mismatch)[failing]
         stored = self.format.encode(codes).flatten()
         self._flip_low_bits(stored, failing, binding, mismatch[failing] & binding)
         result = self.format.decode(stored).reshape(codes.shape)
@@ -211,7 +211,7 @@ class SecdedCells(StuckBits):
                 " `inspect --export` gives, or keep this layer in fault-free memory (--protect)."
             )
 
-    def _stuck(self) -> Array:
+    def _stuck_bits(self) -> Array:
         return self.data.tile.expand(self.data.stuck0 | self.data.stuck1).ravel()
 
     def _errors(self, codes: Array) -> tuple[Array, Array]:
@@ -225,7 +225,7 @@ class SecdedCells(StuckBits):
 
         This is Gaussian elimination, for all words at once. The candidates are bit 0 of each weight, then bit 1, and so on.
         """
-        layout, stuck, format = self.words, self._stuck(), self.format
+        layout, stuck, format = self.words, self._stuck_bits(), self.format
         sizes, columns = np.diff(layout.firsts, append=len(layout.order)), np.array(layout.code.columns, np.uint16)
         candidates = [(bit, slot) for bit in range(format.bits) for slot in range(sizes.max())][:_MOST_FLIPS]
         basis = np.zeros((layout.code.check_bits, len(words)), np.uint16)  # row r has r as its highest bit

@@ -1,7 +1,7 @@
 """Cells of one bit each, some of which always read 0 or always read 1. This is the FAQ paper's fault model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -24,9 +24,6 @@ class StuckBits(Cells):
     @cached_property
     def faulty(self) -> int:
         return self.tile.count((self.stuck0 | self.stuck1) > 0)
-
-    def select(self, filters: Array) -> "StuckBits":
-        return replace(self, tile=replace(self.tile, filter_index=self.tile.filter_index[filters]))
 
     def read_back(self, codes: Array) -> Array:
         """Store the codes as bits, force the stuck ones, and decode the result."""

@@ -88,6 +88,10 @@ class Layout:
                 raise InputError(f"{key} = {getattr(self, key)} is not valid. Give {wanted}.")
         self._check_memory()
 
+    def sets(self, key: str) -> bool:
+        """Return whether this key has another value than its default."""
+        return bool(getattr(self, key) != getattr(Layout, key))
+
     @property
     def crossbar(self) -> Crossbar | None:
         return Crossbar(self.cell_bits, self.slices, self.differential, self.weight_rows) if self.cell_bits else None
@@ -117,7 +121,7 @@ class Layout:
             ("secded_bytes", ("parity", "inverted_checks", "padding"), ()),
         ):
             refused = (*against, "lanes", "copies", "addresses", "fields") if getattr(self, key) else others
-            if other := next((each for each in refused if getattr(self, each) != getattr(Layout, each)), None):
+            if other := next(filter(self.sets, refused), None):
                 raise InputError(
                     f"`{other}` {'does not go with' if getattr(self, key) else 'needs'} `{key}`. Mend one of them."
                 )

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from faqonnx.base.arrays import StoredArray, open_npz
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike, temporary_file
@@ -17,7 +19,6 @@ from faqonnx.base.settings import read_toml
 from faqonnx.base.weight import Weight, structure_digest
 from faqonnx.chip.faultmap import MAX_BYTES
 from faqonnx.chip.mapping.crossbar import CrossbarPlacement
-from faqonnx.chip.mapping.fields import FieldKeys
 from faqonnx.chip.mapping.image_keys import ImageKeys
 from faqonnx.chip.mapping.layout import Layout
 from faqonnx.chip.mapping.loops import LoopPlacement
@@ -96,22 +97,21 @@ class Mapping:
     @property
     def notes(self) -> list[str]:
         """What a result that rests on this mapping must say of it."""
-        assumption = (
-            "No mapping was given, so the FAQ paper's array (tpu) is assumed. If your compiler lays the weights out"
-            " otherwise, this result does not hold on the chip: `faqonnx mapping learn` finds its layout."
-        )
-        levels = (
-            "Program the levels that `faqonnx inspect --faultmap --export` gives: they make up for the stuck cells."
-        )
-        parity = (
-            "The mapping gives no `parity`, so the Hsiao code of the manual is assumed. Stuck check bits depend on it."
-        )
-        lacks_parity = self.keys.get("secded_bytes") and not self.keys.get("parity")
-        return [
-            note
-            for note, holds in ((assumption, self.assumed), (levels, self.cell_bits), (parity, lacks_parity))
-            if holds
-        ]
+        notes = []
+        if self.assumed:
+            notes.append(
+                "No mapping was given, so the FAQ paper's array (tpu) is assumed. If your compiler lays the weights out"
+                " otherwise, this result does not hold on the chip: `faqonnx mapping learn` finds its layout."
+            )
+        if self.cell_bits:
+            notes.append(
+                "Program the levels that `faqonnx inspect --faultmap --export` gives: they make up for the stuck cells."
+            )
+        if self.keys.get("secded_bytes") and not self.keys.get("parity"):
+            notes.append(
+                "The mapping gives no `parity`, so the Hsiao code of the manual is assumed. Stuck check bits depend on it."
+            )
+        return notes
 
     @property
     def cell_bits(self) -> int | None:
@@ -225,11 +225,11 @@ class Mapping:
     def _layout(self, rules: list[dict[str, Any]]) -> Layout:
         """Return the layout that results when these rules are applied, in order, to the file's own keys."""
         keys = _layout_keys([self.keys, *rules])
-        layout = Layout(**keys)
+        layout = msgspec.convert(keys, Layout)
         if layout.fields:
             _require_only_fields(keys)
         elif layout.addresses:
-            _require_nothing_ignored([self.keys, *rules])
+            _require_nothing_ignored([self.keys, *rules], layout)
         return layout
 
     def _selected(self, rule: dict[str, Any], weights: Sequence[Weight]) -> set[str]:
@@ -266,13 +266,7 @@ class Mapping:
 
 def _layout_keys(tables: list[dict[str, Any]]) -> dict[str, Any]:
     """Return the keys of a Layout that these tables give. A later table wins."""
-    return {key: _frozen(value) for table in tables for key, value in table.items() if key in _LAYOUT_KEYS}
-
-
-def _frozen(value: Any) -> Any:
-    if isinstance(value, dict):
-        return FieldKeys(**{key: _frozen(each) for key, each in value.items()})
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return {key: value for table in tables for key, value in table.items() if key in _LAYOUT_KEYS}
 
 
 def _require_only_fields(keys: dict[str, Any]) -> None:
@@ -280,13 +274,11 @@ def _require_only_fields(keys: dict[str, Any]) -> None:
         raise InputError(f"`{min(ignored)}` has no effect beside `fields`, which say where each bit lies. Remove it.")
 
 
-def _require_nothing_ignored(tables: list[dict[str, Any]]) -> None:
+def _require_nothing_ignored(tables: list[dict[str, Any]], layout: Layout) -> None:
     """Refuse layout keys beside `addresses` or in a later rule, since the addresses would silently override them."""
     last = max(place for place, table in enumerate(tables) if "addresses" in table)
-    keys = _layout_keys(tables[last:])
-    if ignored := [
-        key for key in keys if key not in {"addresses", *_BESIDE_ADDRESSES} and keys[key] != getattr(Layout, key)
-    ]:
+    given = [key for key in _layout_keys(tables[last:]) if key not in {"addresses", *_BESIDE_ADDRESSES}]
+    if ignored := [key for key in given if layout.sets(key)]:
         raise InputError(
             f"`{ignored[0]}` has no effect beside `addresses`, which give each weight whole bytes of its own."
             " Remove it, or describe the layout by `order`."
@@ -299,7 +291,7 @@ def _require_plain_bytes(layout: Layout, weight: Weight) -> None:
     """Refuse the inherited keys that say what addresses cannot: a place within a byte, byte order, and copies."""
     bits = layout.number_format(weight).bits
     for key, matters, plain in (("pack", bits % 8, '"none"'), ("lanes", bits > 8, "[0]"), ("copies", True, "[0]")):
-        if matters and getattr(layout, key) != getattr(Layout, key):
+        if matters and layout.sets(key):
             raise InputError(
                 f"Layer {weight.name}: the mapping's `{key}` has no effect beside `addresses`. Set {key} = {plain}"
                 " in their rule if the addresses say it all, or describe the layout by `order`."

@@ -1,1 +1,0 @@
-from faqonnx.release.checks import check_faultmap as check_faultmap
