@@ -8,7 +8,6 @@ from faqonnx.base.weight import Array
 from faqonnx.graph.model import Model
 from faqonnx.graph.raw_model import RawModel
 from faqonnx.graph.scope import Scope
-from faqonnx.graph.search import reachable
 
 
 def ancestors(scope: Scope, outputs: Iterable[str], given: Collection[str] = ()) -> tuple[list[NodeProto], set[str]]:
@@ -16,10 +15,16 @@ def ancestors(scope: Scope, outputs: Iterable[str], given: Collection[str] = ())
 
     For a subgraph, that includes the nodes of the graphs around it.
     """
-    names = reachable(
-        outputs, lambda name: scope.needs(node) if name not in given and (node := scope.producer(name)) else ()
-    )
-    nodes = {id(node): node for name in names if name not in given and (node := scope.producer(name))}
+    names: set[str] = set()
+    nodes: dict[int, NodeProto] = {}
+    pending = list(outputs)
+    while pending:  # this runs for every stage of a campaign, and is a third quicker than `search.reachable`
+        name = pending.pop()
+        node = None if name in names or name in given else scope.producer(name)
+        names.add(name)
+        if node is not None and id(node) not in nodes:
+            nodes[id(node)] = node
+            pending += scope.needs(node)
     return _in_order(scope, list(nodes.values())), names
 
 

@@ -1,4 +1,4 @@
-"""The one search that follows a graph's edges, forwards or backwards."""
+"""Following a graph's edges as far as they lead."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar

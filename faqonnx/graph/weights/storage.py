@@ -33,9 +33,8 @@ def trace(scope: Scope, node: NodeProto, operand: Operand, stored: StoredTensors
         if len(chain) > MAX_CHAIN:
             raise Untraceable(f"pass through more than {MAX_CHAIN} nodes")
         # A scale or a zero point may be on either side, and be quantized too. The codes are then the larger operand.
-        sides = [
-            stored.origin(home, name)[:2] for name in producer.input[: 2 if operator(producer) in ("Mul", "Sub") else 1]
-        ]
+        operands = producer.input if operator(producer) in ("Mul", "Sub") else producer.input[:1]
+        sides = [(origin.quantized, origin.size) for origin in (stored.origin(home, name) for name in operands)]
         chain.insert(0, ChainEntry(scope=home, node=producer, slot=sides.index(max(sides))))
     state = _StorageTracer(shape=tuple(tensor.dims), code_type=tensor.data_type)
     try:
