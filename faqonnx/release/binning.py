@@ -1,7 +1,8 @@
 """Converting and judging one chip of a lot. Every check is the gate's own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,11 @@ from faqonnx.release.image_checks import check_image
 from faqonnx.release.lot import Earlier, Shipment
 from faqonnx.release.lot_maps import cumulative
 from faqonnx.release.lot_records import ChipResult
+
+# What every release has recorded of how it converted, but for the hardware, which the gate checks.
+_recorded_options = attrgetter(
+    "source_sha256", "method", "reordered", "keep", "unknown_rate", "data_sha256", "further_options"
+)
 
 
 class Job(NamedTuple):
@@ -70,21 +76,21 @@ class Binner:
             raise InputError(f"No chip could pass: {problem}.")
 
     def bin(self, job: Job) -> tuple[int, ChipResult, Shipment | None]:
-        """The chip's place and row, and what it ships with, if it may.
+        """Return the chip's place and row, and what it ships with, if it may.
 
-        Its voltages are tried from the highest down, and none after the first that does not pass. To pass wrongly it
-        must so pass at one given voltage, the highest at which it is not good enough, and has only that one chance.
+        Its voltages are tried from the highest down, and none after the first that does not pass. So a chip has only
+        one chance to pass by luck: at the highest voltage at which it is not good enough.
         """
         try:
             highest, *lower = cumulative(job.faultmaps)
-            outcome = self._at(job, highest)
+            outcome = self._try_voltage(job, highest)
             for faultmap in lower if outcome.shipment else ():
-                if not (next_outcome := self._at(job, faultmap)).shipment:
+                if not (next_outcome := self._try_voltage(job, faultmap)).shipment:
                     break
                 outcome = next_outcome
             if not lower:
-                outcome = self._keeping_earlier_release(job, outcome)
-            return job.place, self._with_comparisons(outcome), outcome.shipment
+                outcome = self._prefer_earlier_release(job, outcome)
+            return job.place, self._add_comparisons(outcome), outcome.shipment
         except InputError as error:
             return job.place, replace(job.row, error=str(error)), None
 
@@ -109,25 +115,25 @@ class Binner:
             if problem := problems_of([check for check in checks if check.undecided and check.bound is None]):
                 raise InputError(f"No chip could pass: {problem}.")
 
-    def _at(self, job: Job, faultmap: FaultMap) -> _Outcome:
+    def _try_voltage(self, job: Job, faultmap: FaultMap) -> _Outcome:
         chip = Chip(faultmap, self.settings.mapping, self.settings.protect)
         row = replace(job.row, rate=faultmap.rate, method=self.method)
         try:
             chip = spend(self.settings.budget, self.chips.original, chip)
-            model, probe_sqnr_db = self._converted(chip, job.earlier)
-            return self._gated(replace(row, probe_sqnr_db=probe_sqnr_db), model, chip)
+            model, probe_sqnr_db = self._convert(chip, job.earlier)
+            return self._gate(replace(row, probe_sqnr_db=probe_sqnr_db), model, chip)
         except UnusableCellError as error:
             return _Outcome(replace(row, status="failed", reason=str(error)), chip)
 
-    def _converted(self, chip: Chip, earlier: Earlier | None) -> tuple[Model, float | None]:
-        """The chip's artifact, and its SQNR on probes. An earlier artifact stands in only if it is the very same."""
+    def _convert(self, chip: Chip, earlier: Earlier | None) -> tuple[Model, float | None]:
+        """Return the chip's artifact, and its SQNR on probes. An earlier artifact stands in only if it is the very same."""
         if earlier and earlier.has_same_recipe and earlier.result.voltage == chip.faultmap.voltage:
             return earlier.model, earlier.result.probe_sqnr_db
         conversion = convert_for(self.chips.original, chip, self.method, fidelity=True)
         fidelity = conversion.fidelity
         return conversion.model, fidelity.after.sqnr_db if fidelity and not conversion.samples else None
 
-    def _gated(self, row: ChipResult, model: Model, chip: Chip) -> _Outcome:
+    def _gate(self, row: ChipResult, model: Model, chip: Chip) -> _Outcome:
         network, record, judged = find_network(model), _record_of(model), self.chips.evaluator is not None
         draws = self.chips.score(model, chip) if judged else []
         checks = self._check_outputs(draws, network, chip) if judged else []
@@ -162,7 +168,7 @@ class Binner:
         assert self.chips.evaluator
         return check_outputs(draws, network, chip, self.settings, self.chips.evaluator)
 
-    def _keeping_earlier_release(self, job: Job, outcome: _Outcome) -> _Outcome:
+    def _prefer_earlier_release(self, job: Job, outcome: _Outcome) -> _Outcome:
         """An artifact that an earlier release made with the same options may be in use, so it stays if it passes too.
 
         Today's artifact must have passed first, or the earlier one would be a second chance. A model with several
@@ -173,10 +179,10 @@ class Binner:
         old, new = _record_of(job.earlier.model), _record_of(outcome.shipment.model)
         if old.version == new.version or _recorded_options(old) != _recorded_options(new):
             return outcome
-        kept = self._gated(replace(outcome.row, probe_sqnr_db=None), job.earlier.model, outcome.chip)
+        kept = self._gate(replace(outcome.row, probe_sqnr_db=None), job.earlier.model, outcome.chip)
         return kept if kept.shipment else outcome
 
-    def _with_comparisons(self, outcome: _Outcome) -> ChipResult:
+    def _add_comparisons(self, outcome: _Outcome) -> ChipResult:
         row, chip = outcome.row, outcome.chip
         if not self.chips.evaluator:
             return row
@@ -204,8 +210,3 @@ def _record_of(artifact: Model) -> Provenance:
     record = Provenance.read(artifact)
     assert record  # a fleet's artifacts are all converted
     return record
-
-
-def _recorded_options(record: Provenance) -> Sequence[object]:
-    """What every release has recorded of how it converted, but for the hardware, which the gate checks."""
-    return record.source_sha256, record.method, record.reordered, record.keep, record.unknown_rate, record.data_sha256

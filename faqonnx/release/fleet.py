@@ -20,7 +20,7 @@ from faqonnx.base.unused import require_unused
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.unknown import UnknownFaults
-from faqonnx.compiler.command import Compiler
+from faqonnx.compiler.command import DEFAULT_TIMEOUT, Compiler
 from faqonnx.conversion.options import ConversionOptions, Method, choose_method
 from faqonnx.data.dataset import DataSource
 from faqonnx.data.options import DataOptions
@@ -37,8 +37,6 @@ from faqonnx.release.lot import Lot
 from faqonnx.release.lot_maps import TestedChip, find_chips
 from faqonnx.release.lot_records import ARTIFACT, EXTERNAL_DATA, IMAGE, JOINED_MAP, ChipResult, ChipStatus, file_sha256
 from faqonnx.runtime.workers import Workers
-
-_TIMEOUT = 600  # seconds for one compilation
 
 
 @dataclass(frozen=True)
@@ -276,7 +274,7 @@ def _notes(binner: Binner, tested: list[TestedChip]) -> list[str]:
 
 def _compiler(command: str | None, section: str | None, timeout: float | None, mapping: Mapping) -> Compiler | None:
     if command is not None:
-        return Compiler(command, section or mapping.section, _TIMEOUT if timeout is None else timeout)
+        return Compiler(command, section or mapping.section, DEFAULT_TIMEOUT if timeout is None else timeout)
     if section or timeout is not None:
         raise InputError(
             f"{'--section' if section else '--timeout'} is for a compiler, but there is none. Add --compile."

@@ -2,11 +2,14 @@ import errno
 import shutil
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from faqonnx_cli.main import cli as group
 
 import faqonnx
+from faqonnx.conversion.options import ConversionOptions
 from faqonnx.demo.run import MODEL, TEST_DATA
 
 
@@ -105,3 +108,8 @@ def test_a_missing_extra_gives_the_install_command(absent, extra, arguments):
     program = f"import sys; sys.modules['{absent}'] = None; from faqonnx_cli.main import main; main()"
     result = subprocess.run([sys.executable, "-c", program, *arguments.split()], capture_output=True, text=True)
     assert result.returncode == 2 and result.stderr.endswith(f'pip install "faqonnx[{extra}]"\n')
+
+
+@pytest.mark.parametrize("command", ["convert", "sweep", "fleet"])
+def test_every_option_of_conversion_has_a_flag(command):
+    assert {each.name for each in fields(ConversionOptions)} <= {each.name for each in group.commands[command].params}

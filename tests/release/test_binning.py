@@ -41,7 +41,7 @@ def test_five_voltages_are_one_chance_to_pass_by_luck():
     class JustOverTheLimit(Binner):
         """Each voltage's artifact truly loses 1.01 points, each on other samples."""
 
-        def _at(self, job, faultmap):
+        def _try_voltage(self, job, faultmap):
             luck = random.random(3000)
             passed = estimates.points_lost(luck < 0.0201, luck > 0.99).bounds(0.95)[1] <= 1
             passes.append(passed)

@@ -166,9 +166,10 @@ def test_a_sweep_without_labels_measures_agreement():
 
 def test_a_chip_that_the_data_cannot_judge_is_undecided_and_gets_no_artifact(cli, chips):
     np.savez("few.npz", **{name: values[:100] for name, values in np.load(TEST_DATA).items()})
-    command = "fleet", MODEL, "chips", "--data", "few.npz", "--max-drop", 1, "-o", "lot", "--workers", 1, "--json"
+    maps = "chips/a.npz", "chips/d.npz"
+    command = "fleet", MODEL, *maps, "--data", "few.npz", "--max-drop", 1, "-o", "lot", "--workers", 1, "--json"
     result = cli(*command)
-    first, *_, last = result.json["chips"]
+    first, last = result.json["chips"]
     assert (result.code, first["status"], first["samples_needed"], last["status"]) == (2, "undecided", 300, "failed")
     assert (result.json["yields"]["faqonnx"], list(Path("lot").glob("*.onnx"))) == (0, [])
     assert cli(*command, "--min-yield", 0.9).code == 1

@@ -165,7 +165,8 @@ def test_allowing_for_unknown_faults_helps_against_them():
 
 def test_a_sweep_falls_with_unknown_faults():
     without, with_them = (
-        faqonnx.sweep(cnn(), DATA, [0.001], 1, protect=(), workers=1, unknown_rate=rate) for rate in (0, 0.05)
+        faqonnx.sweep(cnn(), DATA, [0.001], 1, protect=(), workers=1, **unknown)
+        for unknown in ({}, {"unknown_rate": 0.05, "draws": 1})
     )
     assert with_them.curves[-1].points[0].mean < without.curves[-1].points[0].mean
 

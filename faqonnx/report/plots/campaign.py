@@ -28,14 +28,14 @@ class _Point:
     value: float
     low: float
     high: float
-    is_thin: bool
+    has_few_faults: bool
 
     @classmethod
     def of(cls, series: str, key: Any, tally: Tally, colours: dict[str, str], *, by_mrad: bool) -> "_Point":
         value, (low, high) = 100 * tally.share("sdc_critical"), (100 * end for end in tally.intervals["sdc_critical"])
         if by_mrad and tally.mrad is not None and tally.mrad_interval:
             value, (low, high) = tally.mrad, tally.mrad_interval
-        return cls(series, colours[series], key, value, low, high, is_thin=tally.faults < _ENOUGH_FAULTS)
+        return cls(series, colours[series], key, value, low, high, has_few_faults=tally.faults < _ENOUGH_FAULTS)
 
 
 def campaign_plots(campaigns: Sequence[Campaign]) -> dict[str, Plot]:
@@ -63,7 +63,7 @@ def _by_number(name: str, key: str, points: list[_Point]) -> Plot:
 
 def _by_layer(name: str, points: list[_Point]) -> Plot:
     """The layers that are surely the most sensitive come first: they are ranked by the low end of their range."""
-    shown = sorted(points, key=lambda point: (point.is_thin, -round(point.low, 9), -point.value))[:_MOST_LAYERS]
+    shown = sorted(points, key=lambda point: (point.has_few_faults, -round(point.low, 9), -point.value))[:_MOST_LAYERS]
     rest = f". The table has the other {len(points) - len(shown):,}." if len(shown) < len(points) else ""
     size = 9, 2 + 0.25 * len(shown)
     plot, axes = new_plot(f"{name} by layer, worst first, with 95% ranges", f"{name} (%){rest}", "", size)
@@ -79,7 +79,7 @@ def _draw(plot: Plot, points: list[_Point], places: Sequence[float], *, upright:
     draw_bar, arrow = (axes.vlines, "^") if upright else (axes.hlines, ">")
     for point, place in zip(points, places, strict=True):
         xy = (place, min(point.value, end)) if upright else (min(point.value, end), place)
-        marker, fill = arrow if point.value > end else "o", "white" if point.is_thin else point.colour
+        marker, fill = arrow if point.value > end else "o", "white" if point.has_few_faults else point.colour
         draw_bar(place, point.low, point.high, color=point.colour, **_bar_style(point))
         axes.plot(*xy, marker=marker, color=point.colour, markerfacecolor=fill, markersize=5, clip_on=False)
         if point.value > end:
@@ -91,14 +91,14 @@ def _draw(plot: Plot, points: list[_Point], places: Sequence[float], *, upright:
 
 def _scale_end(points: list[_Point]) -> float:
     """Return where the axis ends. A wide range is cut off there, so that it does not flatten the values."""
-    sure = [point for point in points if not point.is_thin] or points
+    sure = [point for point in points if not point.has_few_faults] or points
     value, high = max(point.value for point in sure), max(point.high for point in sure)
     return 1.05 * (min(high, 3 * value) or high or 1)
 
 
 def _bar_style(point: _Point) -> dict[str, Any]:
     """A range is faint where its length says more of the number of faults than of their harm."""
-    if point.is_thin:
+    if point.has_few_faults:
         return {"alpha": 0.6, "linewidth": 1.1, "linestyles": "dotted"}
     return {"alpha": 0.8 if point.value else 0.3, "linewidth": 1.2}
 
@@ -106,7 +106,7 @@ def _bar_style(point: _Point) -> dict[str, Any]:
 def _add_legend(plot: Plot, points: list[_Point], end: float) -> None:
     keys = {point.series: Line2D([], [], marker="o", color=point.colour) for point in points}
     hollow = partial(Line2D, [], [], color="grey", markerfacecolor="white", linestyle="")
-    if any(point.is_thin for point in points):
+    if any(point.has_few_faults for point in points):
         keys[f"under {_ENOUGH_FAULTS} faults: mostly chance"] = hollow(marker="o")
     if any(point.value > end for point in points):
         keys["off the scale"] = hollow(marker="^")

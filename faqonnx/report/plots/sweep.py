@@ -11,7 +11,7 @@ from faqonnx.report.plots.scale import draw_levels, label_of, set_upright_scale
 from faqonnx.report.summaries.sweep import allowed_values, curve_name
 
 # Grey is for no conversion. Black and vermilion are kept for the fault-free value and the limit.
-METHOD_COLOURS = dict(zip(TREATMENTS, cycle(COLOURS[place] for place in (7, 4, 0, 2, 3, 5))))
+METHOD_COLOURS: dict[str, str] = dict(zip(TREATMENTS, cycle(COLOURS[place] for place in (7, 4, 0, 2, 3, 5))))
 _BETTER = {"lower": ": higher is better", "higher": ": lower is better", "either": ""}
 
 
