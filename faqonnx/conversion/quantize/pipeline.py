@@ -95,7 +95,7 @@ def quantize(
     _require_float(original)
     if block:
         model, twin = quantized_in_blocks(original, bits, block), FloatTwin(original)
-        result = _described(model, original, "none", block=block)
+        result = _described(model, original, "none", block)
     else:
         # For a chip the activations are judged with 8-bit weights, since narrower ones are yet to be chosen.
         remedy = "Check that it runs on this data, or try --per-tensor."
@@ -107,7 +107,8 @@ def quantize(
                 original, dataset, activations, 8 if chip else bits, per_channel, Path(folder), progress
             )
             model = best.narrowed(bits, per_channel) if chip and bits < 8 else best.model
-        result = _described(model, original, best.activations, best.notes, samples=best.samples, sqnr_db=best.sqnr_db)
+        result = _described(model, original, best.activations, block)
+        result = replace(result, samples=best.samples, sqnr_db=best.sqnr_db, notes=[*result.notes, *best.notes])
     if chip:
         twin = twin if block else FloatTwin.of_qdq(model, best.source)
         conversion = convert_from_floats(model, twin, given, chip, dataset, conversion_options, path, progress)
@@ -129,9 +130,7 @@ def quantize(
     return replace(result, output=path, notes=[*dataset.notes, *result.notes])
 
 
-def _described(
-    model: Model, original: Model, activations: Activations, notes: Sequence[str] = (), **known: Any
-) -> Quantization:
+def _described(model: Model, original: Model, activations: Activations, block: int | None) -> Quantization:
     """Read the layers from the quantized model. It must have some, and all must be fit for conversion."""
     network = find_network(model)
     if network.refusals:
@@ -141,11 +140,8 @@ def _described(
             f"No layer of {original.name} can be quantized: {listing(network.float_layers)} would stay in float."
             " Export the model with standard operators, each of which reads its weights from an initializer."
         )
-    if (inner := [layer.name for layer in network.layers if layer.scope.parent]) and "block" not in known:
-        notes = [
-            f"The inputs of {listing(inner)} stay in float, since ranges cannot be measured in an If, Loop or Scan.",
-            *notes,
-        ]
+    inner = [layer.name for layer in network.layers if layer.scope.parent and not block]
+    note = f"The inputs of {listing(inner)} stay in float, since ranges cannot be measured in an If, Loop or Scan."
     weights = [weight for weight in network.weights if weight.kind != "embedding"] or network.weights
     return Quantization(
         model=model,
@@ -154,8 +150,8 @@ def _described(
         layers=len(network.layers),
         weights=sum(weight.size for weight in network.weights),
         float_layers=network.float_layers,
-        notes=list(notes),
-        **known,
+        notes=[note] if inner else [],
+        block=block,
     )
 
 
