@@ -11,6 +11,7 @@ from faqonnx.base.errors import InputError, UnusableCellError
 from faqonnx.base.results import plain
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.compiler.command import Compiler
 from faqonnx.conversion.harm import spend
 from faqonnx.conversion.options import Method
@@ -97,9 +98,10 @@ class Binner:
     def _check_original(self, healthy: Chip) -> None:
         """Refuse settings under which not even the original could be judged on a chip without faults."""
         network, fault_free = self.chips.original.network, self.chips.fault_free
-        check_weights(network, healthy)
+        placed = PlacedModel.of(network.weights, healthy)
+        check_weights(network, placed)
         if self.compiler:
-            checks = check_image(self.compiler.compile(network.model), network, healthy)
+            checks = check_image(self.compiler.compile(network.model), network, placed)
             if status_of(checks) == "failed":
                 raise InputError(
                     f"The mapping {healthy.mapping.name} is not this compiler's: {problems_of(checks)}."
