@@ -1,23 +1,35 @@
-"""The embedding tables that a model's inputs look up."""
+"""What a model's inputs meet first: the embedding tables that they look up, and the scales that quantize them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import numpy as np
 from onnx import NodeProto
 
+from faqonnx.base.weight import Array
 from faqonnx.graph.operators import traits
-from faqonnx.graph.scope import Scope, Use, attribute
+from faqonnx.graph.scope import Scope, Use, attribute, input_name, operator
 
 _MOST_USES = 64
 
 
-def through_moves(scope: Scope, name: str) -> list[Use]:
+def _through_moves(scope: Scope, name: str) -> list[Use]:
     """The uses of a tensor, and of all that is made of it by moving or picking values."""
     return _uses(scope, name, lambda node: traits(node, any_domain=True).moves_values)
 
 
+def stored_scales(scope: Scope, name: str, *operators: str) -> Iterator[tuple[Array, Array]]:
+    """Yield the scale and the zero point of each node that reads this input, and whose operator starts like one of these."""
+    for inner, node, slot in _through_moves(scope, name):
+        if node and slot == 0 and operator(node).startswith(operators):
+            scale = inner.constant(node.input[1])
+            zero_point = inner.constant(node.input[2]) if input_name(node, 2) else np.zeros((), np.uint8)
+            if scale is not None and zero_point is not None:
+                yield scale, zero_point
+
+
 def table_rows(scope: Scope, name: str) -> int:
     """How many rows the table has that some of this input's values look up, or 0."""
-    return next(filter(None, map(_rows, through_moves(scope, name))), 0)
+    return next(filter(None, map(_rows, _through_moves(scope, name))), 0)
 
 
 def vocabulary_size(scope: Scope, name: str) -> int | None:

@@ -5,14 +5,15 @@ are dead, which move together. Made-up inputs bring that out, for any operator t
 """
 
 import math
+import re
 
 import numpy as np
 from onnx import ValueInfoProto
 
 from faqonnx.base.weight import Array
-from faqonnx.data.lookups import table_rows, through_moves
+from faqonnx.data.lookups import stored_scales, table_rows
 from faqonnx.data.signature import Input, Signature, is_pictures
-from faqonnx.graph.scope import Scope, input_name, operator
+from faqonnx.graph.scope import Scope
 from faqonnx.graph.weights.network import Network
 
 _ELEMENTS = 1 << 20  # in all probes together: six pictures of 224 x 224
@@ -48,20 +49,16 @@ def probes(network: Network, seed: int = 0, positions: int = 0) -> list[dict[str
     together = 1 if signature.fixed_batch else max(min(runs, _ELEMENTS // 8 // max(elements, 1)), 1)
     if tokens and (tokens.scores_tokens or positions):
         together = min(together, _DECODER_BATCH)
+    shapes = {name: _shape(declared[name], signature.fixed_batch or together, length) for name in shapes}
     batches = [
-        {
-            input.name: _probe(
-                network.scope, input, _shape(declared[input.name], signature.fixed_batch or together, length), random
-            )
-            for input in drawn
-        }
+        {input.name: _probe(network.scope, input, shapes[input.name], random) for input in drawn}
         for _ in range(runs // together)
     ]
     if tokens and tokens.vocabulary and positions:
         words = _trained_tokens(network, tokens.vocabulary)
         for ids in (batch[tokens.ids] for batch in batches):
             ids[:] = words[by_zipf(len(words), ids.shape, random, flat=10)]
-            ids[:, [0, -1]] = _frames(words, len(ids), random)
+            ids[:, [0, -1]] = _special_ids(words, len(ids), random)
     return list(map(tokens.completed if tokens else signature.with_sizes, batches))
 
 
@@ -90,7 +87,7 @@ def _trained_tokens(network: Network, words: int) -> Array:
     )
 
 
-def _frames(words: Array, count: int, random: np.random.Generator) -> Array:
+def _special_ids(words: Array, count: int, random: np.random.Generator) -> Array:
     """Return ids for an encoder's first and last position. They draw much of its attention, so they should be the real ones.
 
     A vocabulary that starts with a hundred spare tokens has them at 101 and 102. Others have them among their first four.
@@ -106,21 +103,12 @@ def _is_waveform(input: Input) -> bool:
 
 
 def _shape(value: ValueInfoProto, batch: int, length: int) -> tuple[int, ...]:
+    """Choose a size for each axis that the model leaves open."""
     dims = value.type.tensor_type.shape.dim
-    is_past = [dim.dim_param.startswith("past") and "+" not in dim.dim_param for dim in dims]  # a decoder's empty cache
-    open_size = _OPEN_SIDE if len(dims) == 4 else length
-    return tuple(
-        dim.dim_value
-        if dim.dim_value > 0
-        else batch
-        if axis == 0
-        else 0
-        if is_past[axis]
-        else 3
-        if (len(dims), axis) == (4, 1) and dims[3].dim_value not in (1, 3)
-        else open_size
-        for axis, dim in enumerate(dims)
-    )
+    sizes = {1: 3} if len(dims) == 4 and dims[3].dim_value not in (1, 3) else {}  # a picture's colours
+    sizes |= {axis: 0 for axis, dim in enumerate(dims) if re.fullmatch(r"past[^+]*", dim.dim_param)}  # an empty cache
+    sizes |= {0: batch} | {axis: dim.dim_value for axis, dim in enumerate(dims) if dim.dim_value > 0}
+    return tuple(sizes.get(axis, _OPEN_SIDE if len(dims) == 4 else length) for axis in range(len(dims)))
 
 
 def _probe(scope: Scope, input: Input, shape: tuple[int, ...], random: np.random.Generator) -> Array:
@@ -158,12 +146,9 @@ def _range(scope: Scope, input: Input) -> tuple[float, float]:
     """The values that the model was quantized for, if it says."""
     if input.dtype.kind != "f":
         return float(np.iinfo(input.dtype).min), float(np.iinfo(input.dtype).max)
-    for use in through_moves(scope, input.name):
-        if use.node is not None and operator(use.node) == "QuantizeLinear":
-            scale = use.scope.constant(use.node.input[1])
-            zero = use.scope.constant(use.node.input[2]) if input_name(use.node, 2) else np.zeros((), np.uint8)
-            if scale is not None and zero is not None and zero.dtype.kind in "iu":
-                ends = np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max
-                low, high = (float(np.mean((end - zero.astype(np.float32)) * scale)) for end in ends)
-                return low, high
+    for scale, zero in stored_scales(scope, input.name, "QuantizeLinear"):
+        if zero.dtype.kind in "iu":
+            ends = np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max
+            low, high = (float(np.mean((end - zero.astype(np.float32)) * scale)) for end in ends)
+            return low, high
     return _USUAL_RANGE

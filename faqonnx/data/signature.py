@@ -10,11 +10,11 @@ from onnx import ValueInfoProto, helper
 
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.weight import Array
-from faqonnx.data.lookups import through_moves
+from faqonnx.data.lookups import stored_scales
 from faqonnx.data.tokens import TokenInputs
 from faqonnx.graph.model import Model
 from faqonnx.graph.operators import traits
-from faqonnx.graph.scope import Scope, input_name, operator
+from faqonnx.graph.scope import Scope
 
 _BATCH_ELEMENTS = 1 << 20  # small batches stay in the processor's cache, and measure fastest
 _MAX_BATCH = 64
@@ -192,16 +192,6 @@ def _input(scope: Scope, value: ValueInfoProto) -> Input:
         raise InputError(f"{model.name}: the input {value.name} is not a tensor. Export the model with tensor inputs.")
     shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    quantization = _quantization(scope, value.name) if dtype in (np.int8, np.uint8) else None
-    return Input(value.name, dtype, shape if tensor.HasField("shape") else None, quantization)
-
-
-def _quantization(scope: Scope, name: str) -> tuple[float, int] | None:
-    """Return the scale and zero point with which the graph reads an input's codes, if it has one of each."""
-    for inner, node, slot in through_moves(scope, name):
-        if node and slot == 0 and (operator(node) == "DequantizeLinear" or operator(node).startswith("QLinear")):
-            scale = inner.constant(node.input[1])
-            zero_point = inner.constant(node.input[2]) if input_name(node, 2) else np.array(0)
-            if scale is not None and zero_point is not None and scale.size == zero_point.size == 1:
-                return float(scale.item()), int(zero_point.item())
-    return None
+    scales = stored_scales(scope, value.name, "DequantizeLinear", "QLinear") if dtype in (np.int8, np.uint8) else ()
+    single = ((float(scale.item()), int(zero.item())) for scale, zero in scales if scale.size == zero.size == 1)
+    return Input(value.name, dtype, shape if tensor.HasField("shape") else None, next(single, None))

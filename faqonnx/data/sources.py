@@ -37,8 +37,8 @@ _BAD_TENSOR = (OSError, DecodeError, ValueError, TypeError)
 
 
 def open_source(data: Any, options: DataOptions) -> Source:
-    recipe = load_preprocess(options.preprocess) if options.preprocess else None
-    source = replace(_open(data, recipe, options), bgr=bool(recipe and recipe.bgr))
+    steps = load_preprocess(options.preprocess) if options.preprocess else None
+    source = replace(_open(data, steps, options), bgr=bool(steps and steps.bgr))
     for name in sorted(unused_options(data)) if options.tokenizer or options.context else ():
         require_unused(options, only=[name], because=f"{source.name} is {_TEXT_OPTIONS[name]}")
     return source
@@ -65,11 +65,11 @@ def _is_flat_ids(array: Array | StoredArray) -> bool:
     return len(array.shape) == 1 and array.dtype.kind in "iu"
 
 
-def _open(data: Any, recipe: Preprocess | None, options: DataOptions) -> Source:
+def _open(data: Any, steps: Preprocess | None, options: DataOptions) -> Source:
     if (options.classes or options.labels) and not (isinstance(data, str | os.PathLike) and Path(data).is_dir()):
         raise InputError("--classes and --labels describe a folder of pictures. Leave them out for other data.")
     path = Path(data) if isinstance(data, str | os.PathLike) else None
-    preparation = _Preparation(str(path or "The data"), recipe, options.context)
+    preparation = _Preparation(str(path or "The data"), steps, options.context)
     if (arrays := _arrays_in(data)) is not None:
         return _arrays(arrays, preparation, [path] if path else [])
     if callable(data):
@@ -82,12 +82,12 @@ def _open(data: Any, recipe: Preprocess | None, options: DataOptions) -> Source:
         return _function(lambda: script.load()(), preparation, [script.path])
     if path.is_dir():
         sets = [path] if _is_test_set(path) else list(filter(_is_test_set, path.iterdir()))
-        return _test_sets(path, sets) if sets else open_pictures(path, recipe, options)
+        return _test_sets(path, sets) if sets else open_pictures(path, steps, options)
     if not path.exists():
         raise InputError(f"There is no data at {path}. {_FORMS}")
     if _suffix(path) not in TEXT_SUFFIXES:
         raise InputError(f"{path} is no known form of data. {_FORMS}")
-    if recipe:
+    if steps:
         raise InputError(f"--preprocess describes pictures, and {path} is text. Leave it out.")
     return open_text(path, options)
 
@@ -121,7 +121,7 @@ class _Preparation:
     """What is done to the arrays of a file or a script: pictures are preprocessed, and flat token ids are cut."""
 
     name: str
-    recipe: Preprocess | None
+    steps: Preprocess | None
     context: int | None
     notes: Notes = field(default_factory=Notes)
 
@@ -143,7 +143,7 @@ class _Preparation:
 
     def _prepared(self, chunks: Iterable[Chunk], request: Request) -> Iterator[Chunk]:
         signature = request.signature
-        chunks = (self._preprocessed(chunk, self.recipe, signature) if self.recipe else chunk for chunk in chunks)
+        chunks = (self._preprocessed(chunk, self.steps, signature) if self.steps else chunk for chunk in chunks)
         for is_flat, alike in groupby(chunks, lambda chunk: self.flat_ids(chunk.arrays, signature) is not None):
             if is_flat and signature.tokens:
                 length = sample_length(signature.tokens, self.context)
@@ -153,16 +153,16 @@ class _Preparation:
             else:
                 yield from alike
 
-    def _preprocessed(self, chunk: Chunk, recipe: Preprocess, signature: Signature) -> Chunk:
+    def _preprocessed(self, chunk: Chunk, steps: Preprocess, signature: Signature) -> Chunk:
         pictures = np.asarray(next(iter(signature.name_arrays(chunk.arrays, self.name).values())))
-        has_masks = recipe.reduce_labels and np.iterable(chunk.labels)
-        labels = list(map(recipe.label, chunk.labels)) if has_masks else chunk.labels
-        return Chunk({"": recipe.from_array(pictures, signature, self.name, self.notes.add)}, labels)
+        has_masks = steps.reduce_labels and np.iterable(chunk.labels)
+        labels = list(map(steps.label, chunk.labels)) if has_masks else chunk.labels
+        return Chunk({"": steps.from_array(pictures, signature, self.name, self.notes.add)}, labels)
 
 
 def _arrays(given: Mapping[str, Any], preparation: _Preparation, files: list[Path]) -> Source:
     name, arrays = preparation.name, {key: array for key, array in given.items() if not _is_labels(key)}
-    if preparation.recipe and (images := [key for key in arrays if key.lower() == "images"]):
+    if preparation.steps and (images := [key for key in arrays if key.lower() == "images"]):
         arrays = {images[0]: arrays[images[0]]}
 
     def length(signature: Signature) -> int | None:

@@ -107,7 +107,7 @@ def load_preprocess(source: PathLike) -> Preprocess:
             raise ValueError("its letterbox must be center or corner, and its pad_value from 0 to 255")
         is_finite = np.isfinite(np.array([*steps.mean, steps.rescale], float)).all()
         if not is_finite or min(*steps.std, steps.crop, steps.rescale) <= 0:
-            raise ValueError("its deviation, crop and rescale factor must be positive")
+            raise ValueError("its mean must be finite, and its deviation, crop and rescale factor positive")
         if max(steps.mean) > 255 * steps.rescale:
             raise ValueError("its mean is above the brightest pixel; divide the mean and the deviation by 255")
     letterbox: Letterbox = "corner" if place == "corner" else "center"
@@ -142,7 +142,7 @@ def _from_transformers(config: dict[str, Any], source: str) -> Preprocess:
         bgr=bool(keys.get("do_flip_channel_order")),
         # A config that names no processor and says nothing of sizes leaves them to the model, as `unit` does.
         framing=framing if name or {"size", "do_resize", "do_center_crop"} & config.keys() else None,
-        frames_all=name is not None,
+        always_resizes=name is not None,
         reduce_labels=bool(keys.get("do_reduce_labels") or keys.get("reduce_labels")),  # the second is its older name
     )
 
@@ -219,6 +219,8 @@ def _pair(size: Any) -> Size:
         if not {"height", "width"} <= size.keys():
             raise ValueError(f"a size given by {listing(list(size))} is not implemented")
         size = size["height"], size["width"]
+    if isinstance(size, str | float):
+        raise ValueError(f"its size {size!r} is not written as a whole number")
     height, width = map(int, (size, size) if isinstance(size, int) else size)
     if min(height, width) < 1:
         raise ValueError("its sizes must be positive")

@@ -35,7 +35,7 @@ class Preprocess:
     bgr: bool = False
     offset: float = 0
     framing: Framing | None = None  # transformers' steps, in place of crop and squash
-    frames_all: bool = False  # also a picture that has the model's size already
+    always_resizes: bool = False  # also a picture that has the model's size already
     letterbox: Letterbox | None = None  # pad the whole picture to the size, in place of any crop
     pad_value: int = 114
     reduce_labels: bool = False  # masks mark unlabelled pixels with 0, and number the classes from 1
@@ -51,7 +51,7 @@ class Preprocess:
                 " pictures [count, height, width, 1 or 3]. Leave it out if the data is preprocessed already."
             )
         _, channels, size = self._wanted(signature)
-        framed = self.frames_all or (self.framing and not size)
+        framed = self.always_resizes or (self.framing and not size)
         if framed or pictures.shape[1:] != (*(size or pictures.shape[1:3]), channels):
             images = (Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture) for picture in pictures)
             pictures = np.stack([self._fit(image, channels, size, source, note)[0] for image in images])
@@ -65,7 +65,7 @@ class Preprocess:
         pictures: list[tuple[Array, Window]] = []
         for file in files:
             pictures.append(self._fit(read_picture(file, note), channels, size, str(file), note))
-            if pictures[-1][0].shape != pictures[0][0].shape and not self.frames_all:
+            if pictures[-1][0].shape != pictures[0][0].shape and not self.always_resizes:
                 raise InputError(
                     f"{file} differs in size from {files[0]}, and the model names none. Give --preprocess a config with a size."
                 )
@@ -109,7 +109,7 @@ class Preprocess:
                     f"The model leaves the pictures' size open, and they were letterboxed to {_YOLO_SIZE} x {_YOLO_SIZE}."
                 )
             return Window.letterbox(original, size or (_YOLO_SIZE, _YOLO_SIZE), self.letterbox)
-        if self.framing and (self.frames_all or original != size):
+        if self.framing and (self.always_resizes or original != size):
             return _framed(original, self.framing, size, source, note)
         if size is None or size == original:
             return Window(original, original, original)

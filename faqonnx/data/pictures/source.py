@@ -11,13 +11,13 @@ from faqonnx.data.pictures.preprocess import Preprocess
 from faqonnx.data.source import Chunk, Notes, Request, Source
 
 
-def open_pictures(folder: Path, recipe: Preprocess | None, options: DataOptions) -> Source:
+def open_pictures(folder: Path, steps: Preprocess | None, options: DataOptions) -> Source:
     classes, config, given = (
         Path(each) if each else None for each in (options.classes, options.preprocess, options.labels)
     )
     listing = find_annotations(folder, given, classes) or list_pictures(folder, classes, config)
     notes = Notes(listing.notes)
-    if recipe is None:
+    if steps is None:
         raise InputError(
             f"{folder} holds pictures. Say how the model wants them: --preprocess imagenet, unit, letterbox or CONFIG.json."
         )
@@ -26,10 +26,10 @@ def open_pictures(folder: Path, recipe: Preprocess | None, options: DataOptions)
         files = listing.files if request.places is None else [listing.files[place] for place in request.places]
         label = listing.label if request.labelled else None
         for start in range(0, len(files), request.size):
-            for pictures, windows in recipe.from_files(
+            for pictures, windows in steps.from_files(
                 files[start : start + request.size], request.signature, notes.add
             ):
-                yield Chunk({"": pictures}, [recipe.label(label(*each)) for each in windows] if label else None)
+                yield Chunk({"": pictures}, [steps.label(label(*each)) for each in windows] if label else None)
 
     return Source(
         str(folder),

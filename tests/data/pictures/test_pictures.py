@@ -174,6 +174,7 @@ def test_a_config_is_scaled_to_the_models_size_with_a_note(tmp_path):
         ("DonutImageProcessor", {}, "DonutImageProcessor, which is not implemented"),
         ("DetrImageProcessor", {"pad_size": {"height": 8, "width": 8}}, "sets pad_size"),
         ("ViTImageProcessor", {"size": {"max_height": 8, "max_width": 8}}, "max_height, max_width is not implemented"),
+        ("ViTImageProcessor", {"size": "224"}, "'224' is not written as a whole number"),
         ("ViTImageProcessor", {"do_resize": False}, r"a\.png at 45 x 70, but the model takes 8 x 8"),
         (None, {"image_mean": 0.5, "image_std": 0.5, "size": 8, "do_resize": False}, "45 x 70"),
         (None, {"mean": 0.5, "std": 0.5, "crop_mode": "border"}, "crop_mode border"),

@@ -119,18 +119,18 @@ def _class_names(model: Model, metadata: dict[str, str], *, is_from_transformers
 
 
 def _parts(scope: Scope, output: str) -> str:
-    node = _maker(scope, output)[1]
+    node = _origin(scope, output)[1]
     if node is None or not node.op_type.endswith("Concat"):
         return ""
     letters = ""
     for slot in traits(node).slots_of_values(node):
-        name, maker = _maker(scope, node.input[slot])
+        name, maker = _origin(scope, node.input[slot])
         is_integer = element_type(scope, name) in (TensorProto.INT32, TensorProto.INT64)
         letters += "i" if is_integer else "s" if maker and maker.op_type.endswith("Sigmoid") else "?"
     return letters
 
 
-def _maker(scope: Scope, name: str) -> tuple[str, NodeProto | None]:
+def _origin(scope: Scope, name: str) -> tuple[str, NodeProto | None]:
     """Follow a tensor back through the nodes that only move, pick or round values, to the one that computes them."""
     while (node := scope.producer(name)) is not None and node.input:
         keeps_values = quantizes(node) or traits(node).codes in ("same_channels", "same_scale")

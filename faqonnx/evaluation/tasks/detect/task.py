@@ -105,15 +105,15 @@ class Detection(Task):
         if self._judges_data:  # a conversion goes on, since its probes need show no box
             self._require_boxes(measurements)
         head = self._layout.head
-        by_labels, doubt = self._against_labels(measurements)
+        by_labels, problem = self._against_labels(measurements)
         if self._choice.source == "guessed":
             guess = f"the head is a guess from the outputs' values: {head}. If that is right, add --head {head.name}"
-            doubt = f"{guess}. Also, {doubt}" if doubt else guess
+            problem = f"{guess}. Also, {problem}" if problem else guess
         counts = measurements.get("counts", np.zeros((0, 3), int))
         figures = [*against_reference(counts, self._match_iou), *by_labels]
         if not head.masks:
-            return [replace(figure, guess=doubt) for figure in figures]
-        figures = [replace(figure, guess=doubt, blind_spot=_MASKS_UNJUDGED) for figure in figures]
+            return [replace(figure, guess=problem) for figure in figures]
+        figures = [replace(figure, guess=problem, blind_spot=_MASKS_UNJUDGED) for figure in figures]
         if counts[:, 2].any():
             f1 = against_reference(np.column_stack([measurements["masks"], counts[:, 1:]]), self._match_iou)[0]
             meaning = f"As box F1, but a box is shared only if its mask overlaps the original's by {MASK_IOU:g} too."
@@ -215,7 +215,7 @@ class Detection(Task):
         return [int(kept.sum()), len(true), len(kept)], example
 
     def _against_labels(self, measurements: Measurements) -> tuple[list[Figure], str]:
-        """Return the figures, and any doubt about the labels' classes."""
+        """Return the figures, and any problem with the labels' classes."""
         if (labels := measurements.get("truth")) is None:
             return [], ""
         if all(truth.crowds.all() for truth in labels):
@@ -227,10 +227,10 @@ class Detection(Task):
                 f"The boxes fit the labels of {self.data_name} only with x and y exchanged."
                 f" Give --head {head.name}-{'xy' if head.y_first else 'yx'}."
             )
-        truths, doubt = in_models_classes(list(labels), sure, self._categories, self._given.label_numbering)
-        if doubt and (note := f"These figures pass no model, since {doubt}.") not in self.notes:
+        truths, problem = in_models_classes(list(labels), sure, self._categories, self._given.label_numbering)
+        if problem and (note := f"These figures pass no model, since {problem}.") not in self.notes:
             self.notes.append(note)
-        return against_labels(truths, ours, theirs), doubt
+        return against_labels(truths, ours, theirs), problem
 
 
 class UnreadDetector(Unclear):

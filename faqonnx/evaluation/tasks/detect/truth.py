@@ -83,7 +83,7 @@ def in_models_classes(
     The numbers come from the `stated` numbering or from the names of both sides. Otherwise those of YOLO's files and of
     a script are the model's own. The boxes that the original `found` can cast doubt on that, and suggest another way.
     """
-    numberings, pairs, doubt = _numberings(truths[0].categories), _pairs(truths, found), ""
+    numberings, pairs, problem = _numberings(truths[0].categories), _pairs(truths, found), ""
     used = np.unique(np.concatenate([truth.classes for truth in truths])).tolist()
     places = {name: number for number, name in categories.of_model.items()}
     unknown = [categories.names.get(each, each) for each in used if categories.names.get(each) not in places]
@@ -99,18 +99,18 @@ def in_models_classes(
         if both_have_names or categories.are_ids or guess != "same":
             cause = "the two sides do not both name their classes"
             cause = f"the model has no class named {listing(unknown)}" if both_have_names else cause
-            doubt = (
+            problem = (
                 f"{cause}, so how the labels' classes go with the model's is a guess: {_IN_WORDS[guess]}. If that is"
                 f" right, add --label-numbering {guess}; otherwise list the model's classes in --classes"
             )
     if confused := _confused(number(pairs[:, 0]), pairs[:, 1]):
         labelled = int(pairs[number(pairs[:, 0]) == confused[0], 0][0])
-        doubt = (
+        problem = (
             f"the labels' class order is not the model's: the boxes of their class {categories.names.get(labelled, labelled)}"
             f" are found as its class {confused[1]}. Give labels with class names, and list the model's classes in its"
             " own order in --classes"
         )
-    return [replace(truth, classes=number(truth.classes)) for truth in truths], doubt
+    return [replace(truth, classes=number(truth.classes)) for truth in truths], problem
 
 
 def _confused(labelled: Array, found: Array) -> tuple[int, int] | None:
