@@ -4,7 +4,7 @@ import os
 import tomllib
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
@@ -142,12 +142,13 @@ class Config(create_model("_Options", __base__=_Closed, **_OPTIONS)):  # type: i
             config.groups()
         except InputError as error:
             raise InputError(f"{'The campaign' if isinstance(source, dict) else source}: {error}") from error
-        return config.model_copy(update={key: str((folder / path).absolute()) for key, path in config._paths().items()})
+        paths = {key: str((folder / path).absolute()) for key, path in config._paths().items()}
+        return cast(Config, config.model_copy(update=paths))
 
     def relative_to(self, folder: Path) -> dict[str, Any]:
         """Return the keys with paths that start from this folder, so that it can be moved together with its inputs."""
         paths = {key: _relative(Path(path), folder.resolve()) for key, path in self._paths().items()}
-        return self.model_dump(exclude_none=True) | paths
+        return {**self.model_dump(exclude_none=True), **paths}
 
     def _paths(self) -> dict[str, str]:
         """Return the keys that name files. A bare word for `preprocess` or `mapping` is a preset."""

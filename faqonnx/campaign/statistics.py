@@ -1,10 +1,8 @@
 """A campaign's figures, as a whole and by bit, rate and layer."""
 
-import math
 import os
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +13,9 @@ from faqonnx.base.results import Result
 from faqonnx.campaign.precision.estimates import Design
 from faqonnx.campaign.settings import Settings
 from faqonnx.campaign.store import Store
-from faqonnx.evaluation.estimates import Interval, wilson_interval, z_score
+from faqonnx.evaluation.estimates import Interval
 
 BREAKDOWNS = ("bit", "ber", "ner", "rate", "layer")
-_MOST_TRIALS = 10  # times the square of the number of faults, since a few faults may nearly agree by chance
 
 
 @dataclass(frozen=True)
@@ -40,13 +37,11 @@ class Tally:
 
     @classmethod
     def of(cls, rows: list[dict[str, Any]], samples: int, correct: int, design: Design) -> "Tally":
-        is_stratified = any(row["stratum"] is not None for row in rows)
-        mean_of = partial(design.mean, rows) if is_stratified else _uniform_mean
         counts = {name: np.array([row[name] for row in rows]) for name in ("masked", "sdc_safe", "sdc_critical", "nan")}
-        means = {name: mean_of(values / samples) for name, values in counts.items() if rows}
+        means = {name: design.mean(rows, values / samples) for name, values in counts.items() if rows}
         mrad, mrad_interval = None, None
         if rows and correct:
-            mean, (low, high) = mean_of(np.array([abs(row["correct_change"]) / correct for row in rows]))
+            mean, (low, high) = design.mean(rows, np.array([abs(row["correct_change"]) / correct for row in rows]))
             mrad, mrad_interval = 100 * mean, (100 * low, 100 * high)
         return cls(
             len(rows),
@@ -76,22 +71,16 @@ class Campaign(Result):
     chip: str | None
     has_classes: bool
     rows: list[dict[str, Any]] = field(repr=False)
+    design: Design = field(repr=False, compare=False)
     notes: list[str] = field(default_factory=list)  # on the samples; those on reading the data come only with a run
     task: str = "classify"  # which says what a critical outcome is
     model_name: str = ""
     data_name: str = ""
-    strata: dict[str, list[int]] = field(default_factory=dict, repr=False)  # as in its settings
 
     @classmethod
     def load(cls, folder: PathLike) -> "Campaign":
         with Store.open(Path(folder)) as store:
-            settings, notes = store.settings, list(store.settings.notes)
-            if settings.sampling == "first" and settings.config.get("samples") == settings.samples:
-                notes.append(
-                    f"This campaign uses the first {settings.samples:,} samples, as it did when it began."
-                    " Run it in a new folder to spread them over the data."
-                )
-            notes += _notes_on_method(settings)
+            settings = store.settings
             rows = [row for row in store.totals() if row["stratum"] is None or row["id"] < settings.judged]
             design = Design(rows, settings.strata)
             return cls(
@@ -102,8 +91,8 @@ class Campaign(Result):
                 chip=settings.chip,
                 has_classes=settings.has_classes,
                 rows=[row | {"stands_for": design.stands_for(row)} for row in rows],
-                strata=settings.strata,
-                notes=notes,
+                design=design,
+                notes=_notes(settings),
                 task=settings.task,
                 model_name=_input_names(settings.config, Path(folder), "model", "tail"),
                 data_name=_input_names(settings.config, Path(folder), "data"),
@@ -132,15 +121,16 @@ class Campaign(Result):
 
     def _tally(self, rows: list[dict[str, Any]]) -> Tally:
         correct = self.samples if self.accuracy is None else round(self.accuracy * self.samples)
-        return Tally.of(rows, self.samples, correct if self.has_classes else 0, self._design)
-
-    @cached_property
-    def _design(self) -> Design:
-        return Design(self.rows, self.strata)
+        return Tally.of(rows, self.samples, correct if self.has_classes else 0, self.design)
 
 
-def _notes_on_method(settings: Settings) -> list[str]:
-    notes, tables = [], settings.config["faults"]
+def _notes(settings: Settings) -> list[str]:
+    notes, tables = list(settings.notes), settings.config["faults"]
+    if settings.sampling == "first" and settings.config.get("samples") == settings.samples:
+        notes.append(
+            f"This campaign uses the first {settings.samples:,} samples, as it did when it began."
+            " Run it in a new folder to spread them over the data."
+        )
     if (provider := settings.config.get("provider", "cpu")) != "cpu":
         notes.append(f"The model ran under the provider {provider}.")
     if settings.strata:
@@ -170,21 +160,3 @@ def _input_names(config: dict[str, Any], folder: Path, *keys: str) -> str:
     paths = [Path(os.path.normpath(folder.resolve() / config[key])) for key in keys if config.get(key)]
     here = Path.cwd()
     return " and ".join(str(path.relative_to(here) if path.is_relative_to(here) else path) for path in paths)
-
-
-def _uniform_mean(shares: np.typing.NDArray[np.float64]) -> tuple[float, Interval]:
-    return float(shares.mean()), _interval(shares)
-
-
-def _interval(shares: np.typing.NDArray[np.float64]) -> Interval:
-    """Return Wilson's interval for the mean share, with as many trials as the spread between the faults is worth.
-
-    Unlike the normal interval, it keeps a width when all faults gave the same share.
-    """
-    mean, count = float(shares.mean()), len(shares)
-    variance = float(shares.var(ddof=1)) if count > 1 else 0.0
-    if mean > 1 or (mean == 1 and variance):  # a degradation may be over 100%, where faults help a poor model
-        spread = z_score(0.95) * math.sqrt((variance or mean**2) / count)
-        return max(mean - spread, 0), mean + spread
-    trials = count * mean * (1 - mean) / variance if variance > 1e-18 else count
-    return wilson_interval(mean, min(trials, _MOST_TRIALS * count**2))

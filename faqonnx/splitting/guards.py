@@ -15,9 +15,10 @@ from faqonnx.graph.scope import operator
 
 _MARGIN = 1.1
 _LEAST = 1 / 32  # of the tensor's farthest reach: no limit is nearer to the mean, so a channel that was quiet may wake
-_TELLING = 1e-3  # a value with this share of a sample's variance could decide the answer
-_FEW = 8  # with only so many samples, the limits double
-_LEAST_DOUBT, _WIDEST = 1.15, 2.25
+_DECISIVE_SHARE = 1e-3  # a value with this share of a sample's variance could decide the answer
+_FEW_SAMPLES = 8  # with only so many, the limits double
+_LEAST_DISAGREEMENT = 1.15  # the ratio by which the halves are taken to differ on a decisive channel, at least
+_WIDEST = 2.25  # times the tensor's farthest reach
 
 
 class ChannelRanges:
@@ -27,9 +28,8 @@ class ChannelRanges:
         """Without an axis the tensor is one channel."""
         self.dtype, self.axis = values.dtype, axis if axis is None else axis % values.ndim
         self.shape = () if self.axis is None else (values.shape[self.axis], *[1] * (values.ndim - 1 - self.axis))
-        self.extremes = np.full(
-            (2, 2, math.prod(self.shape)), [[np.inf], [-np.inf]]
-        )  # [halves, low and high, channels]
+        # Its axes are [halves, low and high, channels].
+        self.extremes = np.full((2, 2, math.prod(self.shape)), [[np.inf], [-np.inf]])
         self._sums, self._squares, self._count, self._samples = np.zeros(self.extremes.shape[2]), 0.0, 0, 0
 
     @property
@@ -52,16 +52,16 @@ class ChannelRanges:
         """Return how far each channel may go below its mean, and above it.
 
         To replace one value of a large picture in error costs nothing, but to replace a class's score does. So limits
-        widen as far as the halves disagree on such telling channels, up to a multiple of the whole tensor's reach.
+        widen as far as the halves disagree on such decisive channels, up to a multiple of the whole tensor's reach.
         """
         reach = (self.extremes - self.mean) * [[-1], [1]]
         reach = np.maximum(reach, max(_LEAST * reach.max(), 1e-4 * np.abs(self.extremes).max()) or 1)
         farthest, variance = reach.max(0), (self._squares - self._count * self.mean @ self.mean) / self._samples
-        doubts = np.where(farthest**2 > _TELLING * variance, np.maximum(farthest / reach.min(0), _LEAST_DOUBT), 1)
-        limits = np.minimum(
-            _MARGIN * doubts.max(1, keepdims=True) ** 2 * farthest, _WIDEST * farthest.max(1, keepdims=True)
-        )
-        limits *= 1 + _FEW / self._samples
+        is_decisive = farthest**2 > _DECISIVE_SHARE * variance
+        disagreement = np.where(is_decisive, np.maximum(farthest / reach.min(0), _LEAST_DISAGREEMENT), 1)
+        limits = _MARGIN * disagreement.max(1, keepdims=True) ** 2 * farthest
+        limits = np.minimum(limits, _WIDEST * farthest.max(1, keepdims=True))
+        limits *= 1 + _FEW_SAMPLES / self._samples
         return np.asarray(limits.reshape(2, *self.shape), np.float32)
 
 
@@ -72,19 +72,14 @@ def insert_guard(builder: Builder, tensor: str, measured: ChannelRanges) -> None
     Comparisons and Where would do the same at twice the cost.
     """
     scope, is_float32 = builder.scope, measured.dtype == np.float32
-    source, mean, (below, above) = (
-        scope.producers[tensor],
-        measured.mean.reshape(measured.shape).astype(np.float32),
-        measured.limits(),
-    )
+    source, (below, above) = scope.producers[tensor], measured.limits()
+    mean = measured.mean.reshape(measured.shape).astype(np.float32)
     name_nodes(scope, [source])  # before its output changes
     builder.prefix = f"{source.name}/guard/"
     x = source.output[list(source.output).index(tensor)] = scope.unused_name(f"{tensor}_unguarded")
     x = x if is_float32 else builder.add("Cast", x, to=TensorProto.FLOAT)
-    x, unit = (
-        builder.add("ThresholdedRelu", builder.add("Mul", builder.add("Add", x, -mean), -1 / above), alpha=-1.0),
-        -above,
-    )
+    x = builder.add("Mul", builder.add("Add", x, -mean), -1 / above)
+    x, unit = builder.add("ThresholdedRelu", x, alpha=-1.0), -above
     is_rectified = is_float32 and all(operator(use.node) == "Relu" for use in scope.users(tensor))
     if not is_rectified or (mean > below).any():  # otherwise the Relu makes of a low value a zero, which is in range
         x, unit = builder.add("ThresholdedRelu", builder.add("Mul", x, -above / below), alpha=-1.0), below

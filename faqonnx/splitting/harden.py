@@ -17,8 +17,8 @@ from faqonnx.base.results import Result
 from faqonnx.base.text import split_list
 from faqonnx.campaign.injectors.sites import Site, find_sites, select
 from faqonnx.data.dataset import Batch, Dataset, DataSource
+from faqonnx.data.holdout import Holdout
 from faqonnx.data.options import DataOptions
-from faqonnx.data.reserve import Reserve
 from faqonnx.evaluation.estimates import Interval, wilson_interval
 from faqonnx.evaluation.evaluator import Evaluator
 from faqonnx.evaluation.options import TaskOptions
@@ -84,29 +84,27 @@ def harden(
         raise InputError(f"{head.name} is hardened already. Harden the original, with all the layers that you want.")
     reading = DataOptions.among(options)
     whole, test = as_whole(original), None if test_data is None else Dataset.open(test_data, reading, beside=data)
-    reserve = Reserve.draw(whole, Dataset.open(data, reading, beside=test_data), test, MAX_SAMPLES, MAX_VALUES)
+    holdout = Holdout.with_test(Dataset.open(data, reading, beside=test_data), whole, MAX_SAMPLES, MAX_VALUES, test)
     if output is not None:
-        original.check_output(output, force=force, inputs=[*reserve.files, *head.files])
+        original.check_output(output, force=force, inputs=[*holdout.files, *head.files])
 
-    hardened, guards = _guarded(head, split_list(layers), reserve.fitting, progress)
-    record_fitted(hardened, reserve.fingerprints + reserve.passages)
+    hardened, guards = _guarded(head, split_list(layers), holdout.fitting, progress)
+    record_fitted(hardened, holdout.fingerprints + holdout.passages)
     carry_provenance(head, hardened)
     result = replace(original, head=hardened) if isinstance(original, SplitModel) else hardened
     before, after = Session.exact(whole), Session.exact(as_whole(result))
     scores = None
     gives_answers = result is not hardened or not LinkFormat.read(head)  # a lone head does not
-    if reserve.test and gives_answers:
-        scores = Evaluator(whole, reserve.test, before, TaskOptions()).score(after, progress)
+    if holdout.test and gives_answers:
+        scores = Evaluator(whole, holdout.test, before, TaskOptions()).score(after, progress)
     figures = scores.values if scores else {}
-    seconds_before, seconds_after = _run_times([before, after], max(reserve.fitting, key=lambda batch: batch.samples))
+    seconds_before, seconds_after = _run_times([before, after], max(holdout.fitting, key=lambda batch: batch.samples))
     if output is not None:
         result.save(output, force=force)
     return Hardening(
         model=result,
-        guarded=guards.guarded,
-        unguarded=guards.unguarded,
-        saturating_link=guards.saturating_link,
-        samples=len(reserve.fingerprints),
+        **guards,
+        samples=len(holdout.fingerprints),
         test_samples=scores.samples if scores else 0,
         accuracy_before=figures.get("reference_top1"),
         accuracy_after=figures.get("top1"),
@@ -114,21 +112,12 @@ def harden(
         seconds_before=seconds_before,
         seconds_after=seconds_after,
         output=None if output is None else Path(output),
-        notes=reserve.notes,
+        notes=holdout.notes,
     )
 
 
-@dataclass(frozen=True)
-class _Guards:
-    """The layers that got a guard, those that could not, and whether a bottleneck's link was given a fixed range."""
-
-    guarded: list[str]
-    unguarded: list[str]
-    saturating_link: bool
-
-
-def _guarded(model: Model, layers: list[str], batches: list[Batch], progress: Progress) -> tuple[Model, _Guards]:
-    """Return a copy of the model with guards, whose ranges are measured on these batches."""
+def _guarded(model: Model, layers: list[str], batches: list[Batch], progress: Progress) -> tuple[Model, dict[str, Any]]:
+    """Return a copy with guards, whose ranges are measured on these batches, and what a `Hardening` says of them."""
     copy = with_opset(model, _OPSET)
     copy.proto = inline_local_functions(copy.proto) if copy.proto.functions else copy.proto
     scope, sites = find_sites(copy, None)
@@ -151,7 +140,7 @@ def _guarded(model: Model, layers: list[str], batches: list[Batch], progress: Pr
     guarded = [site.name for site in sites if site.output in outputs and site.output in ranges]
     record_hardened(copy, guarded)
     unguarded = [site.name for site in sites if site.name not in guarded]
-    return copy, _Guards(guarded=guarded, unguarded=unguarded, saturating_link=bool(latent))
+    return copy, {"guarded": guarded, "unguarded": unguarded, "saturating_link": bool(latent)}
 
 
 def _measure(

@@ -37,12 +37,12 @@ class Trace:
     """One run of the model, for the sizes of some tensors and the multiply-adds of each node."""
 
     def __init__(self, scope: Scope, names: set[str], data: DataSource | None, options: DataOptions) -> None:
-        self.scope, dataset = scope, None if data is None else Dataset.open(data, options)
-        self.files, signature = dataset.files if dataset else [], Signature.of(scope.model)
-        inputs = next(dataset.batches(signature, 1)).inputs if dataset else _made_up(scope.model, signature)
+        model, dataset = Model.over(scope.model), None if data is None else Dataset.open(data, options)
+        self.files, signature = dataset.files if dataset else [], Signature.of(model)
+        inputs = next(dataset.batches(signature, 1)).inputs if dataset else _made_up(model, signature)
         self._samples = signature.fixed_batch or 1
         self.input_bytes = sum(array.nbytes for array in inputs.values()) // self._samples
-        builder = Builder(Model.load(scope.model))
+        builder = Builder(model)
         del builder.scope.graph.value_info[:]  # often left over from another batch size
         factors = {id(node): [builder.add("Shape", name) for name in _factors(node)] for node in scope.nodes}
         sizes = [name for names in factors.values() for name in names]

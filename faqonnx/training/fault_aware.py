@@ -15,6 +15,7 @@ from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.training.operators import straight_through
 
 
@@ -33,7 +34,7 @@ class FaultAwareRound(nn.Module):
         """Return the integer codes that the chip computes with for these real ones."""
         values, format = real.detach().float().cpu().numpy(), self.cells.format
         if self._project:
-            return self.cells.settled(self._project(values))
+            return self.cells.match_check_bits(self._project(values))
         return self.cells.read_back(np.rint(values).clip(format.low, format.high).astype(format.dtype))
 
     def forward(self, real: Tensor) -> Tensor:
@@ -48,9 +49,8 @@ class FaultAwareWeight(nn.Module):
     def __init__(self, weight: Tensor, round: FaultAwareRound) -> None:
         super().__init__()
         self.round = round
-        self.register_buffer(
-            "scale", weight.detach().flatten(1).abs().amax(1, keepdim=True).clamp(min=1e-12) / round.cells.format.high
-        )
+        largest = weight.detach().flatten(1).abs().amax(1, keepdim=True).clamp(min=1e-12)
+        self.register_buffer("scale", largest / round.cells.format.high)
 
     def forward(self, weight: Tensor) -> Tensor:
         quantized: Tensor = self.round(weight.flatten(1) / self.scale) * self.scale
@@ -78,17 +78,13 @@ def make_fault_aware(
     }
     if not layers or not 2 <= bits <= 16:
         raise InputError("Give a module with Conv or Linear layers, and a width of 2 to 16 bits.")
-    weights = []
+    weights, format = [], NumberFormat.full(bits, True)
     for name, layer in layers.items():
         (filters, channels, *kernel), groups = layer.weight.shape, getattr(layer, "groups", 1)
         kind: Kind = "matmul" if not kernel else "conv" if groups == 1 else "depthwise" if channels == 1 else "grouped"
-        weights.append(
-            Weight(
-                name, f"{name}.weight", kind, NumberFormat.full(bits, True), filters, channels, tuple(kernel), groups
-            )
-        )
-    chip, made = Chip.load(faultmap, mapping, protect), {}
-    for name, placement in chip.place(weights).items():
-        made[name] = FaultAwareWeight(layers[name].weight, FaultAwareRound(placement.cells(chip.faultmap), faq))
+        weights.append(Weight(name, f"{name}.weight", kind, format, filters, channels, tuple(kernel), groups))
+    made = {}
+    for name, cells in PlacedModel.of(weights, Chip.load(faultmap, mapping, protect)).cells.items():
+        made[name] = FaultAwareWeight(layers[name].weight, FaultAwareRound(cells, faq))
         parametrize.register_parametrization(layers[name], "weight", made[name])
     return made

@@ -1,11 +1,10 @@
 """An ONNX graph as a torch module."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import torch
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, numpy_helper
 from torch import Tensor, nn
 
 from faqonnx.base.errors import InputError, blame, listing
@@ -15,18 +14,19 @@ from faqonnx.graph.element_types import element_type
 from faqonnx.graph.operators import traits
 from faqonnx.graph.protos import type_name
 from faqonnx.graph.scope import Scope, attribute, input_name, label, operator
-from faqonnx.graph.weights.storage import CODE_FORMATS
+from faqonnx.graph.weights.stored import CODE_FORMATS
 from faqonnx.training.operators import OPERATORS, Context
+
+_TORCH_ERRORS = RuntimeError, TypeError, ValueError, KeyError
 
 
 class Interpreter(nn.Module):
-    """Computes `outputs` from `inputs`, by default the graph's own. It has no parameters: a caller may stand in for
-    any stored tensor by passing one of that name."""
+    """Computes the graph's outputs. It has no parameters: a caller stands in for a tensor by passing one of that name."""
 
-    def __init__(self, scope: Scope, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None) -> None:
+    def __init__(self, scope: Scope) -> None:
         super().__init__()
-        self.outputs = list(outputs or (output.name for output in scope.graph.output))
-        nodes, names = ancestors(scope, self.outputs, inputs or ())
+        self.outputs = [output.name for output in scope.graph.output]
+        nodes, names = ancestors(scope, self.outputs)
         nodes = [node for node in nodes if node.op_type != "Constant"]
         if lacking := sorted({operator(node) for node in nodes} - OPERATORS.keys()):
             raise InputError(
@@ -47,9 +47,7 @@ class Interpreter(nn.Module):
             if node.output[0] in given:
                 continue
             problem = f"The interpreter cannot run the {node.op_type} node {label(node)}"
-            with blame(
-                problem, "Export the model without this form of it.", RuntimeError, TypeError, ValueError, KeyError
-            ):
+            with blame(problem, "Export the model without this form of it.", *_TORCH_ERRORS):
                 results = OPERATORS[node.op_type](context, *(values[name] for name in node.input))
             values.update(zip(node.output, results if isinstance(results, tuple) else [results], strict=False))
             for name in node.input:
@@ -65,11 +63,9 @@ def as_tensor(array: Array) -> Tensor:
 
 
 def _context(scope: Scope, node: NodeProto) -> Context:
-    attributes: dict[str, Any] = {field.name: helper.get_attribute_value(field) for field in node.attribute}
-    attributes |= {
-        name: as_tensor(numpy_helper.to_array(value))
-        for name, value in attributes.items()
-        if isinstance(value, TensorProto)
+    attributes = {
+        field.name: as_tensor(numpy_helper.to_array(field.t)) if field.HasField("t") else attribute(node, field.name)
+        for field in node.attribute
     }
     zero_point = input_name(node, traits(node).output_zero_point)
     code_type = element_type(scope, zero_point) or attribute(node, "output_dtype") or TensorProto.UINT8

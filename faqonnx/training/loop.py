@@ -65,9 +65,8 @@ class Example:
                 axes = (1, 2) if array.shape[3] < array.shape[1] else (2, 3)
                 array = np.roll(array, [round(array.shape[axis] * random.uniform(-1, 1) / 8) for axis in axes], axes)
                 array = np.flip(array, axes[1]) if random.random() < 0.5 else array
-            inputs[name] = np.asarray(
-                share * array + (1 - share) * np.roll(array, 1, 0 if array.ndim else None), order="C"
-            )
+            neighbours = np.roll(array, 1, 0 if array.ndim else None)
+            inputs[name] = np.asarray(share * array + (1 - share) * neighbours, order="C")
         return replace(cls.from_teacher(replace(batch, inputs=inputs), teacher, device), label_weight=0)
 
     def distillation_loss(self, outputs: Sequence[Tensor]) -> Tensor:
@@ -129,11 +128,8 @@ def train(
     `loss` gives a batch's training loss, and is also told how much of the training is done, from 0 to 1.
     """
     rates = [group["lr"] for group in optimizer.param_groups]
-    state = _resumed(schedule)
-    if state:
-        module.load_state_dict(state["module"])
-        optimizer.load_state_dict(state["optimizer"])
-    history, best = (state["history"], state["best"]) if state else ([judge()], copy.deepcopy(module.state_dict()))
+    state = _resumed(schedule, module, optimizer) or {"history": [judge()], "best": copy.deepcopy(module.state_dict())}
+    history: list[float] = state["history"]
     for epoch in range(len(history) - 1, schedule.epochs):
         random = np.random.default_rng([schedule.seed, epoch])
         torch.manual_seed(random.integers(1 << 62))
@@ -156,18 +152,13 @@ def train(
         module.eval()
         history.append(judge())
         if history[-1] < min(history[:-1]):
-            best = copy.deepcopy(module.state_dict())
+            state["best"] = copy.deepcopy(module.state_dict())
         if schedule.checkpoint:
-            saved = {
-                "module": module.state_dict(),
-                "optimizer": optimizer.state_dict(),
-                "history": history,
-                "best": best,
-            }
-            _save_checkpoint(schedule.checkpoint, {"identity": schedule.identity, **saved})
-    module.load_state_dict(best)
+            state |= {"identity": schedule.identity, "module": module.state_dict(), "optimizer": optimizer.state_dict()}
+            _save_checkpoint(schedule.checkpoint, state)
+    module.load_state_dict(state["best"])
     module.eval()
-    return list(history)
+    return history
 
 
 def _save_checkpoint(path: Path, state: dict[str, Any]) -> None:
@@ -183,7 +174,8 @@ def _save_checkpoint(path: Path, state: dict[str, Any]) -> None:
         ) from error
 
 
-def _resumed(schedule: Schedule) -> dict[str, Any]:
+def _resumed(schedule: Schedule, module: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Load any checkpoint into the module and the optimizer, and return all that it holds."""
     path = schedule.checkpoint
     if path is None or not path.exists():
         return {}
@@ -198,6 +190,8 @@ def _resumed(schedule: Schedule) -> dict[str, Any]:
         raise InputError(
             f"{path} is from a run with other inputs or settings. Repeat that run, or delete it to start afresh."
         )
+    module.load_state_dict(state["module"])
+    optimizer.load_state_dict(state["optimizer"])
     return state
 
 

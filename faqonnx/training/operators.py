@@ -98,9 +98,8 @@ def _conv(on: Context, x: Tensor, weights: Tensor, bias: Maybe = None) -> Tensor
 
 def _conv_transpose(on: Context, x: Tensor, weights: Tensor, bias: Maybe = None) -> Tensor:
     rank = x.ndim - 2
-    full = getattr(functional, f"conv_transpose{rank}d")(
-        x, weights, None, on("strides", 1), 0, 0, on("group", 1), on("dilations", 1)
-    )
+    convolve = getattr(functional, f"conv_transpose{rank}d")
+    full = convolve(x, weights, None, on("strides", 1), 0, 0, on("group", 1), on("dilations", 1))
     pads = on("pads", [0] * 2 * rank)
     after = [extra - pad for extra, pad in zip(on("output_padding", [0] * rank), pads[rank:], strict=True)]
     y = _padded(full, [-pad for pad in pads[:rank]], after)
@@ -112,40 +111,28 @@ def _gemm(on: Context, a: Tensor, b: Tensor, c: Maybe = None) -> Tensor:
     return y if c is None else y + c * on("beta", 1.0)
 
 
-def _qlinear_conv(
-    on: Context,
-    x: Tensor,
-    xs: Tensor,
-    xz: Maybe,
-    w: Tensor,
-    ws: Tensor,
-    wz: Maybe,
-    ys: Tensor,
-    yz: Maybe,
-    b: Maybe = None,
-) -> Tensor:
-    y = _conv(
-        on, dequantize(x, xs, xz), dequantize(w, _along(ws, w, 0), _along(wz, w, 0)), None if b is None else b * xs * ws
-    )
-    return quantize(y, ys, yz, on.code_range)
+def _real_operands(inputs: tuple[Any, ...], filter_axis: int) -> tuple[Tensor, Tensor]:
+    """Dequantize a layer's input and its weights, each of which comes as codes, scale and zero point."""
+    weights = inputs[3]
+    return dequantize(*inputs[:3]), dequantize(weights, *(_along(each, weights, filter_axis) for each in inputs[4:6]))
 
 
-def _qgemm(
-    on: Context,
-    a: Tensor,
-    sa: Tensor,
-    za: Maybe,
-    b: Tensor,
-    sb: Tensor,
-    zb: Maybe,
-    c: Maybe = None,
-    ys: Maybe = None,
-    yz: Maybe = None,
-) -> Tensor:
-    axis = 0 if on("transB") else 1
-    bias = None if c is None else c * sa * sb * on("alpha", 1.0)
-    y = _gemm(on, dequantize(a, sa, za), dequantize(b, _along(sb, b, axis), _along(zb, b, axis)), bias)
-    return y if ys is None else quantize(y, ys, yz, on.code_range)
+def _qlinear_conv(on: Context, *inputs: Any) -> Tensor:
+    scale, zero, bias, *_ = *inputs[6:], None
+    y = _conv(on, *_real_operands(inputs, 0), None if bias is None else bias * inputs[1] * inputs[4])
+    return quantize(y, scale, zero, on.code_range)
+
+
+def _qgemm(on: Context, *inputs: Any) -> Tensor:
+    bias, scale, zero, *_ = *inputs[6:], None, None, None
+    bias = None if bias is None else bias * inputs[1] * inputs[4] * on("alpha", 1.0)
+    y = _gemm(on, *_real_operands(inputs, 0 if on("transB") else 1), bias)
+    return y if scale is None else quantize(y, scale, zero, on.code_range)
+
+
+def _qlinear_concat(on: Context, scale: Tensor, zero: Tensor, *parts: Tensor) -> Tensor:
+    reals = [dequantize(*parts[place : place + 3]) for place in range(0, len(parts), 3)]
+    return quantize(torch.cat(reals, on("axis")), scale, zero, on.code_range)
 
 
 def _qlinear(function: Callable[..., Tensor], operands: int) -> Callable[..., Tensor]:
@@ -161,19 +148,17 @@ def _qlinear(function: Callable[..., Tensor], operands: int) -> Callable[..., Te
 
 def _pool(kind: str, on: Context, x: Tensor) -> Tensor:
     kernel = on("kernel_shape")
-    pads, options = (
-        _pads(on, x, kernel),
-        {"stride": on("strides", [1] * len(kernel)), "ceil_mode": bool(on("ceil_mode"))},
-    )
-    pool = partial(getattr(functional, f"{kind}_pool{len(kernel)}d"), kernel_size=kernel, **options)
+    pads, strides = _pads(on, x, kernel), on("strides", [1] * len(kernel))
+    function = getattr(functional, f"{kind}_pool{len(kernel)}d")
+    pool = partial(function, kernel_size=kernel, stride=strides, ceil_mode=bool(on("ceil_mode")))
     if kind == "max":
         return pool(_padded(x, *pads, -math.inf), dilation=on("dilations", 1))
     counted = 1 if on("count_include_pad") else pool(_padded(torch.ones_like(x[:1, :1]), *pads))
     return pool(_padded(x, *pads)) / counted
 
 
-def _global_average(_: Context, x: Tensor) -> Tensor:
-    return x.mean(tuple(range(2, x.ndim)), keepdim=True)
+def _global_pool(function: Callable[..., Tensor], _: Context, x: Tensor) -> Tensor:
+    return function(x, tuple(range(2, x.ndim)), keepdim=True)
 
 
 def _softmax(function: Callable[[Tensor, int], Tensor], on: Context, x: Tensor) -> Tensor:
@@ -190,9 +175,8 @@ def _slice(
     on: Context, x: Tensor, starts: Maybe = None, ends: Maybe = None, axes: Maybe = None, steps: Maybe = None
 ) -> Tensor:
     first, last = on.given(starts, "starts"), on.given(ends, "ends")
-    for axis, *bounds in zip(
-        on.given(axes, "axes", range(len(first))), first, last, on.given(steps, "steps", [1] * len(first)), strict=True
-    ):
+    chosen, strides = on.given(axes, "axes", range(len(first))), on.given(steps, "steps", [1] * len(first))
+    for axis, *bounds in zip(chosen, first, last, strides, strict=True):
         part = range(x.shape[axis])[slice(*bounds)]
         forwards = part if part.step > 0 else part[::-1]
         x = x[(slice(None),) * (axis % x.ndim) + (slice(forwards.start, forwards.stop, forwards.step),)]
@@ -228,23 +212,20 @@ def _cast(on: Context, x: Tensor) -> Tensor:
 
 
 def _clip(on: Context, x: Tensor, low: Maybe = None, high: Maybe = None) -> Tensor:
-    return x.clamp(
-        on("min", -math.inf) if low is None else low.item(), on("max", math.inf) if high is None else high.item()
-    )
+    lowest = on("min", -math.inf) if low is None else low.item()
+    return x.clamp(lowest, on("max", math.inf) if high is None else high.item())
 
 
 def _resize(on: Context, x: Tensor, _: Maybe = None, scales: Maybe = None, sizes: Maybe = None) -> Tensor:
-    size = (
-        sizes.tolist()
-        if sizes is not None
-        else [int(length * scale) for length, scale in zip(x.shape, on.given(scales, "scales"), strict=True)]
-    )
+    if sizes is None:
+        size = [int(length * scale) for length, scale in zip(x.shape, on.given(scales, "scales"), strict=True)]
+    else:
+        size = sizes.tolist()
     if on("mode", "nearest") == "nearest":
         return functional.interpolate(x, size[2:], mode="nearest" if on("nearest_mode") == "floor" else "nearest-exact")
     corners = on("coordinate_transformation_mode") == "align_corners"
-    return functional.interpolate(
-        x, size[2:], mode=("linear", "bilinear", "trilinear")[x.ndim - 3], align_corners=corners
-    )
+    mode = ("linear", "bilinear", "trilinear")[x.ndim - 3]
+    return functional.interpolate(x, size[2:], mode=mode, align_corners=corners)
 
 
 def _layer_norm(on: Context, x: Tensor, gain: Tensor, bias: Maybe = None) -> Tensor:
@@ -255,20 +236,14 @@ def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda _, *inputs: function(*inputs)
 
 
+_NAMED_AS_IN_TORCH = ["Add", "Sub", "Mul", "Pow", "Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Reciprocal"]
+_NAMED_AS_IN_TORCH += ["Relu", "Sigmoid", "Tanh", "MatMul", "Where", "Greater", "Less"]
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{
-        name: _plain(getattr(torch, name.lower()))
-        for name in ("Add", "Sub", "Mul", "Pow", "Neg", "Abs", "Sqrt", "Exp", "Log", "Erf")
-    },
-    **{
-        name: _plain(getattr(torch, name.lower()))
-        for name in ("Relu", "Sigmoid", "Tanh", "MatMul", "Where", "Greater", "Less")
-    },
+    **{name: _plain(getattr(torch, name.lower())) for name in _NAMED_AS_IN_TORCH},
     **{name: _plain(getattr(functional, name.lower())) for name in ("HardSwish", "Softplus", "Mish")},
     "Equal": _plain(torch.eq),
     "Not": _plain(torch.logical_not),
     "And": _plain(torch.logical_and),
-    "Reciprocal": _plain(torch.reciprocal),
     "Min": lambda _, *inputs: reduce(torch.minimum, inputs),
     "Max": lambda _, *inputs: reduce(torch.maximum, inputs),
     "Div": lambda _, a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
@@ -290,8 +265,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gemm": _gemm,
     "MaxPool": partial(_pool, "max"),
     "AveragePool": partial(_pool, "avg"),
-    "GlobalAveragePool": _global_average,
-    "GlobalMaxPool": lambda _, x: x.amax(tuple(range(2, x.ndim)), keepdim=True),
+    "GlobalAveragePool": partial(_global_pool, torch.mean),
+    "GlobalMaxPool": partial(_global_pool, torch.amax),
     "ReduceMean": partial(_reduce, torch.mean),
     "ReduceSum": partial(_reduce, torch.sum),
     "ReduceMax": partial(_reduce, torch.amax),
@@ -330,18 +305,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "MatMulInteger": lambda _, a, b, az=None, bz=None: dequantize(a, 1.0, az) @ dequantize(b, 1.0, bz),
     "QLinearConv": _qlinear_conv,
     "QGemm": _qgemm,
-    "QLinearMatMul": _qlinear(_plain(torch.matmul), 2),
-    "QLinearAdd": _qlinear(_plain(torch.add), 2),
-    "QLinearMul": _qlinear(_plain(torch.mul), 2),
-    "QLinearSigmoid": _qlinear(_plain(torch.sigmoid), 1),
-    "QLinearLeakyRelu": _qlinear(lambda on, x: functional.leaky_relu(x, on("alpha", 0.01)), 1),
-    "QLinearSoftmax": _qlinear(partial(_softmax, torch.softmax), 1),
-    "QLinearAveragePool": _qlinear(partial(_pool, "avg"), 1),
-    "QLinearGlobalAveragePool": _qlinear(_global_average, 1),
-    "QLinearConcat": lambda on, scale, zero, *parts: quantize(
-        torch.cat([dequantize(*parts[at : at + 3]) for at in range(0, len(parts), 3)], on("axis")),
-        scale,
-        zero,
-        on.code_range,
-    ),
+    "QLinearConcat": _qlinear_concat,
+}
+OPERATORS |= {f"QLinear{name}": _qlinear(OPERATORS[name], 2) for name in ("MatMul", "Add", "Mul")}
+OPERATORS |= {
+    f"QLinear{name}": _qlinear(OPERATORS[name], 1)
+    for name in ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
 }

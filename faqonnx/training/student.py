@@ -75,52 +75,39 @@ class _TrainedLayer(nn.Module):
         layer, storage = affine.layer, affine.layer.storage
         self.codes = nn.Parameter(as_tensor(np.ascontiguousarray(codes)))
         typical = max(float(np.sqrt(np.mean((codes - layer.zero_points()) ** 2))), 1)
-        self.code_step = typical * (
-            1 if layer.weight.kind == "embedding" else min(math.sqrt(_SHORT_FILTER / layer.weight.inputs), 1)
-        )
+        shortening = 1 if layer.weight.kind == "embedding" else min(math.sqrt(_SHORT_FILTER / layer.weight.inputs), 1)
+        self.code_step = typical * shortening
         self.shifts, self.log_gains = (nn.Parameter(torch.zeros(layer.weight.filters)) for _ in range(2))
         # The codes enter the graph where they are taken as integers, in whatever layout they have there.
         anchored = apply(storage.steps[: storage.code_reader_step], storage.read())
         places = apply(layer.steps[storage.code_reader_step :], np.arange(anchored.size).reshape(anchored.shape))
         self._shape, self._name = anchored.shape, storage.chain[storage.code_reader].source
         arrays = {"anchored": anchored.ravel(), "places": places.ravel(), "norms": np.linalg.norm(layer.real(), axis=1)}
-        arrays |= {
-            "least": affine.smallest_gains(),
-            "step": np.ones(1) if affine.bias_step is None else affine.bias_step,
-        }
-        self._stored = {
-            role: tensor for role in ("bias", "bias_scale", "scale") if (tensor := getattr(affine, role)) is not None
-        }
-        self._names = {
-            role: next(name for name, own in layer.scope.tensors.items() if own is tensor)
-            for role, tensor in self._stored.items()
-        }
-        arrays |= {role: layer.scope.model.read(tensor).astype(np.float32) for role, tensor in self._stored.items()}
+        arrays["least"] = affine.smallest_gains()
+        arrays["step"] = np.ones(1) if affine.bias_step is None else affine.bias_step
+        self._names = {}  # of the stored tensors that are trained, by their role
+        for role in ("bias", "bias_scale", "scale"):
+            if (tensor := getattr(affine, role)) is not None:
+                self._names[role] = next(name for name, own in layer.scope.tensors.items() if own is tensor)
+                arrays[role] = layer.scope.model.read(tensor).astype(np.float32)
         for name, array in arrays.items():
             self.register_buffer(name, as_tensor(array), persistent=False)
 
     def shifts_and_gains(self) -> tuple[Tensor, Tensor]:
         gains = self.log_gains.clamp(-math.log(8), math.log(8)).exp().maximum(self.get_buffer("least"))
-        return self.shifts * self.get_buffer("norms"), gains if "scale" in self._stored else torch.ones_like(gains)
+        return self.shifts * self.get_buffer("norms"), gains if "scale" in self._names else torch.ones_like(gains)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors that stand in for the stored ones in the forward pass. `Affine.write` stores the same."""
         format, held = self.round.cells.format, self.get_buffer
         self.codes.data.clamp_(format.low - 0.5, format.high + 0.5)
-        tensors = {
-            self._name: held("anchored")
-            .index_copy(0, held("places"), self.round(self.codes).ravel())
-            .reshape(self._shape)
-        }
-        shifts, gains = self.shifts_and_gains()
+        codes = held("anchored").index_copy(0, held("places"), self.round(self.codes).ravel())
+        tensors, (shifts, gains) = {self._name: codes.reshape(self._shape)}, self.shifts_and_gains()
         for role, name in self._names.items():
             old = held(role).ravel()
-            new = (
-                old * gains
-                if role != "bias"
-                else old + shifts
-                if self.affine.bias_step is None
-                else (old + shifts / held("step")) / gains
-            )
+            if role != "bias":
+                new = old * gains
+            else:  # an integer bias counts in units of the scale
+                new = old + shifts if self.affine.bias_step is None else (old + shifts / held("step")) / gains
             tensors[name] = new.reshape(held(role).shape)
         return tensors

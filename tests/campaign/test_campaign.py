@@ -195,9 +195,10 @@ def test_another_provider_runs_every_stage_and_is_never_mixed_with_the_cpu(confi
 def test_feature_faults_give_what_the_same_flips_inside_the_graph_give(config, form):
     model = MODELS[form]()
     result = run_campaign(config(model, TILES, SINGLES, {"kind": "feature", "rate": 0.02, "bits": 7}), "out", workers=1)
+    expected = whole(model)
     for fault in query("out", "SELECT * FROM faults"):
         outputs = whole(with_flips(model, fault, query("out", "SELECT * FROM flips WHERE fault = ?", fault["id"])))
-        assert recorded("out", fault)[0].tolist() == outcomes_of(outputs, whole(model)).tolist()
+        assert recorded("out", fault)[0].tolist() == outcomes_of(outputs, expected).tolist()
     assert (result.total.faults, result.total.sdc_safe > 0) == (47, True)
 
 
@@ -385,6 +386,12 @@ def test_a_wrong_config_is_refused_before_any_work(config, faults, cause):
     with pytest.raises(InputError, match=cause):
         run_campaign(config(cnn(), faults), "out")
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("key", ["metric", "label_numbering", "mask_255"])
+def test_an_option_that_no_figure_of_a_campaign_depends_on_is_no_key(config, key):
+    with pytest.raises(InputError, match=f"{key} is unknown.*tokenizer.*nms_iou"):
+        run_campaign(config(cnn(), WEIGHTS, **{key: "void"}), "out")
 
 
 def test_the_head_is_the_layers_that_a_tensor_depends_on(config):

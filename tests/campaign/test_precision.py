@@ -128,12 +128,12 @@ def test_it_ends_the_same_after_interruptions_and_with_other_workers(inputs, tmp
         if stage == "Injecting" and done == total:
             raise KeyboardInterrupt
 
-    for _ in range(2):
+    for workers in (1, 2):  # every round starts its own processes, so only one round gets them
         with pytest.raises(KeyboardInterrupt):
-            run_campaign(keys, tmp_path / "stopped", workers=1, progress=stop_after_a_round)
+            run_campaign(keys, tmp_path / "stopped", workers=workers, progress=stop_after_a_round)
         so_far = Campaign.load(tmp_path / "stopped")
         assert len(so_far.rows) < so_far.planned
-    assert run_campaign(keys, tmp_path / "stopped", workers=2).rows == straight.rows
+    assert run_campaign(keys, tmp_path / "stopped", workers=1).rows == straight.rows
 
 
 def test_a_precision_goes_with_no_other_way_to_count(inputs, tmp_path):

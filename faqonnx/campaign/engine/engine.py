@@ -60,7 +60,7 @@ class Effect:
     rows: Array = field(default_factory=lambda: np.zeros(0, int))
     outputs: list[Array] = field(default_factory=list)
     differs: Array = field(default_factory=lambda: np.zeros(0, bool))  # for each row: by more than the tolerance
-    suspects: Array = field(default_factory=lambda: np.zeros(0, bool))  # likewise: or may give another answer within it
+    suspects: Array = field(default_factory=lambda: np.zeros(0, bool))  # those, and any that a tolerance may hide
 
 
 @dataclass(frozen=True)
@@ -108,17 +108,14 @@ class Engine:
             # Its samples may seem to have a row each, until a fault or a picture gives another number of boxes.
             self.signature = replace(self.signature, one_by_one=True)
             return
-        names = [
-            site.output for site in self.sites if site.scope is self.scope and not self.scope.is_constant(site.output)
-        ]
+        names = [site.output for site in self.sites if self._can_flip(site)]
         stage = self._stages.making(sorted({*names, *self._stages.cuts, *self._stages.outputs}), example.inputs)
         shapes = []
         if all(has_rows(array, example.samples) for array in example.inputs.values()):
             for count in (1, 2):
+                inputs = {name: array[:1].repeat(count, 0) for name, array in example.inputs.items()}
                 with suppress(InputError):
-                    values = self._stages.run(
-                        stage, {name: array[:1].repeat(count, 0) for name, array in example.inputs.items()}
-                    )
+                    values = self._stages.run(stage, inputs)
                     shapes.append([array.shape[1:] if has_rows(array, count) else count for array in values.values()])
         self._stages.forget(stage)
         self.signature = replace(self.signature, one_by_one=len(shapes) < 2 or shapes[0] != shapes[1])
@@ -149,9 +146,7 @@ class Engine:
         if sites and not (sites := [site for site in sites if site.output not in unsized]):
             raise InputError("After NonMaxSuppression, a layer's output has no fixed size. Choose earlier `layers`.")
         sites = list({site.output: site for site in sites}.values())
-        if inner := [
-            site.name for site in sites if site.scope is not self.scope or site.scope.is_constant(site.output)
-        ]:
+        if inner := [site.name for site in sites if not self._can_flip(site)]:
             raise InputError(
                 f"The output of {inner[0]} is in a subgraph or is constant, so it cannot be hit. Leave it out of `layers`."
             )
@@ -163,10 +158,14 @@ class Engine:
             )
         return {site: np.atleast_1d(example.rows(values[site.output])[0]) for site in sites}
 
+    def _can_flip(self, site: Site) -> bool:
+        return site.scope is self.scope and not self.scope.is_constant(site.output)
+
     def run(self, faults: Sequence[Fault], golden: Golden) -> Iterator[Effect]:
         """Yield each fault's effect. Faults in one place should come together."""
+        exact = not (self._tolerance and self._on_cpu)
         # A layer has two places: that of its patch, and that of its weights if the patch gives way.
-        enter = lru_cache(2)(lambda place: self._enter(self._route(place), golden))
+        enter = lru_cache(2)(lambda place: _Entry(self._stages, self._route(place), golden, self._tolerance, exact))
         for fault in faults:
             with np.errstate(all="ignore"):
                 if fault.kind != "weight":
@@ -174,12 +173,9 @@ class Engine:
                 elif fault.before == fault.after:
                     effect = Effect(golden)
                 else:
-                    site = self._by_name[fault.layer or ""]
-                    number, patch = site.number(fault.index or 0), self._patch(site)
-                    effect = patch and enter(self.place(fault)).with_patch(patch, number, fault)
-                    effect = effect or enter(((site.fed,), ())).follow(
-                        {site.fed: site.with_weight(number, fault.after or 0)}
-                    )
+                    patch = self._patch(site := self._by_name[fault.layer or ""])
+                    patched = enter(self.place(fault)).with_patch(patch, fault) if patch else None
+                    effect = patched or enter(((site.fed,), ())).with_weight(site, fault)
             yield effect
 
     @cached_property
@@ -208,64 +204,61 @@ class Engine:
         start = stages.making(sorted(set(held) - known), known)
         return _Route(start, stages.chain({*held, *sources, *(known - reached)}, stops), tuple(sources))
 
-    def _enter(self, route: _Route, golden: Golden) -> "_Entry":
-        """Compute the tensors that a route starts from, and the route's own fault-free run.
 
-        A graph that is cut elsewhere may fuse and round otherwise, so the whole model's run cannot judge it.
+class _Entry:
+    """A batch at the start of a route, from where it can be run under each fault of that place."""
+
+    def __init__(self, stages: Stages, route: _Route, golden: Golden, tolerance: float, exact: bool) -> None:
+        """A graph that is cut elsewhere may fuse and round otherwise, so the whole model's run cannot judge a route.
+
+        If `exact`, the route gets a fault-free run of its own. Otherwise the tolerance covers the rounding.
         """
-        start = golden.values | (self._stages.run(route.start, golden.values) if route.start.outputs else {})
+        self.stages, self.route, self.tolerance, scope = stages, route, tolerance, stages.scope
+        self.start = start = golden.values | (stages.run(route.start, golden.values) if route.start.outputs else {})
         for name in route.sources:
-            if name in self.scope.tensors:
-                start[name] = self.scope.model.read(self.scope.tensors[name])
+            if name in scope.tensors:
+                start[name] = scope.model.read(scope.tensors[name])
             if name in golden.values:
                 start[name] = start[name].copy()  # a patch changes it in place
         values, own = dict(start), dict(golden.values)
-        for stage in [] if self._tolerance and self._on_cpu else route.chain:  # a tolerance covers the rounding
-            values |= (made := self._stages.run(stage, values))
+        for stage in route.chain if exact else []:
+            values |= (made := stages.run(stage, values))
             own |= {name: array for name, array in made.items() if name in own}
-            cut = self._stages.cut_of(stage)
+            cut = stages.cut_of(stage)
             if cut and not differing(values[cut], golden.values[cut], np.zeros_like(golden.tolerances[cut])).any():
                 break
         # A vector as long as the batch may be a shape.
         has_batch = all(has_rows(start[name], golden.count) and start[name].ndim > 1 for name in route.start.outputs)
-        own_run = replace(golden, values=own, separable=golden.separable and has_batch)
-        return _Entry(self._stages, route, start, own_run, self._tolerance)
+        self.golden = replace(golden, values=own, separable=golden.separable and has_batch)
 
-
-@dataclass(frozen=True)
-class _Entry:
-    """A batch at the start of a route, from where it can be run under each fault of that place."""
-
-    stages: Stages
-    route: _Route
-    start: Values
-    golden: Golden
-    tolerance: float
+    def with_weight(self, site: Site, fault: Fault) -> Effect:
+        return self._follow({site.fed: site.with_weight(site.number(fault.index or 0), fault.after or 0)})
 
     def with_flips(self, fault: Fault) -> Effect:
         masks = {flips.tensor: flips.mask() for flips in fault.flips}
-        changed = {
-            name: _flipped(name, self.start[name].copy(), masks.pop(name), fault.bit) for name in self.route.sources
-        }
-        return self.follow(changed, later=masks, bit=fault.bit)
+        first = self.route.sources
+        changed = {name: _flipped(name, self.start[name].copy(), masks.pop(name), fault.bit) for name in first}
+        return self._follow(changed, later=masks, bit=fault.bit)
 
-    def with_patch(self, patch: Patch, number: int, fault: Fault) -> Effect | None:
-        """Mend the one channel that the weight of this number changes. Return None if the patch cannot."""
+    def with_patch(self, patch: Patch, fault: Fault) -> Effect | None:
+        """Mend the one channel that the faulty weight changes. Return None if the patch cannot."""
         output, (before, after) = self.start[patch.target], patch.site.values(np.array([fault.before, fault.after]))
+        number = patch.site.number(fault.index or 0)
         if not (channel := patch.channel(self.start[patch.source], output, number, before, after)):
             return None
-        old = output[channel.index].copy()
+        index, values = channel
+        old = output[index].copy()
         # One channel's change is measured against that channel, so that a quiet one is not overlooked.
-        differs = differing(channel.values, old, tolerance_for(old, self.golden.count, self.tolerance))
+        differs = differing(values, old, tolerance_for(old, self.golden.count, self.tolerance))
         if not differs.any():
             return Effect(self.golden)
-        output[channel.index] = channel.values
+        output[index] = values
         try:
-            return self.follow({}, differs)
+            return self._follow({}, differs)
         finally:
-            output[channel.index] = old
+            output[index] = old
 
-    def follow(self, changed: Values, hit: Array | bool = True, later: Values | None = None, bit: int = 0) -> Effect:
+    def _follow(self, changed: Values, hit: Array | bool = True, later: Values | None = None, bit: int = 0) -> Effect:
         """Run the changed tensors to the outputs, and drop each sample at the first cut where it is masked.
 
         Only the samples that are `hit` count. In each tensor that is made `later`, its mask says where to flip the `bit`.
@@ -291,12 +284,10 @@ class _Entry:
                     return Effect(golden)
                 kept = _rows_to_run(alive[rows], golden)
                 values, rows = {cut: values[cut] if len(kept) == len(rows) else values[cut][kept]}, rows[kept]
-        outputs = [
-            (values[name] if name in values else running(self.start[name])).copy() for name in golden.output_names
-        ]
-        differs = np.zeros(len(rows), bool)
-        for name, output in zip(golden.output_names, outputs, strict=True):
-            differs |= differs_in(name, output)
+        outputs, differs = [], np.zeros(len(rows), bool)
+        for name in golden.output_names:
+            outputs.append((values[name] if name in values else running(self.start[name])).copy())
+            differs |= differs_in(name, outputs[-1])
         differs &= alive[rows]
         return Effect(golden, rows, outputs, differs, suspects=alive[rows] if self.tolerance else differs)
 
@@ -308,7 +299,7 @@ def _flipped(name: str, array: Array, mask: Array, bit: int) -> Array:
             f"The samples give {name} different shapes, and a fault has fixed positions. Give samples of one shape."
         )
     bits = array.view(f"u{array.itemsize}")
-    bits ^= (mask if mask.size > 1 else mask.reshape(())).astype(bits.dtype) << bit
+    bits ^= (mask.reshape(()) if mask.size == 1 else mask).astype(bits.dtype) << bit
     return array
 
 

@@ -1,7 +1,7 @@
 """One changed weight alters one channel of its layer's output. A patch works that channel out, and spares the layer's run."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto
@@ -14,13 +14,7 @@ from faqonnx.runtime.layer_runner import activation_tensors
 
 _LARGEST = 1e30  # to add a difference is the same as to compute afresh only for weights of ordinary size
 _EXACT_SUMS = 1 << 24  # in float32
-
-
-class Channel(NamedTuple):
-    """The new values of one channel, and its index within the layer's output."""
-
-    index: Any
-    values: Array
+Channel = tuple[Any, Array]  # its index within the layer's output, and its new values
 
 
 @dataclass(frozen=True)
@@ -50,12 +44,12 @@ class FloatPatch:
         if node.op_type != "Conv":
             filter, input = place if attribute(node, "transB") else place[::-1]
             index: Any = np.s_[..., filter : filter + 1]
-            return Channel(index, output[index] + inputs[..., input : input + 1] * (step * attribute(node, "alpha", 1)))
+            return index, output[index] + inputs[..., input : input + 1] * (step * attribute(node, "alpha", 1))
         filter, channel, *tap = place
         channel += filter // (len(weights) // attribute(node, "group", 1)) * weights.shape[1]
         values = output[:, filter].copy()
         _add_tap(values, inputs[:, channel] * step, node, tap)
-        return Channel(np.s_[:, filter], values)
+        return np.s_[:, filter], values
 
 
 @dataclass(frozen=True)
@@ -122,7 +116,7 @@ class CodePatch:
             sums += seen @ weights.astype(exact)
             change += seen[..., input : input + 1] * step
         old, new = (self._requantized(each, filter, output.dtype) for each in (sums, sums + change))
-        return Channel(index, new) if np.array_equal(old, output[index]) else None
+        return (index, new) if np.array_equal(old, output[index]) else None
 
     def _requantized(self, sums: Array, filter: int, dtype: np.dtype[Any]) -> Array:
         codes = np.rint(sums.astype(np.float32) * self.multipliers[filter]) + self.output_zero_point
@@ -152,11 +146,8 @@ def _integer_biases(site: Site) -> Array | None:
 def _add_tap(sums: Array, plane: Array, node: NodeProto, tap: Any) -> None:
     """Add to each output position the value of the input `plane` that this tap of the kernel reads there."""
     ones, seen, hit = [1] * len(tap), [], []
-    geometry = (
-        attribute(node, "strides", ones),
-        attribute(node, "dilations", ones),
-        attribute(node, "pads", [0] * len(tap)),
-    )
+    geometry = [attribute(node, name, ones) for name in ("strides", "dilations")]
+    geometry.append(attribute(node, "pads", [0] * len(tap)))
     for at, size, length, stride, dilation, pad in zip(tap, plane.shape[1:], sums.shape[1:], *geometry, strict=False):
         offset = at * dilation - pad  # output position p reads input p * stride + offset
         first = max(-(offset // stride), 0)

@@ -1,6 +1,6 @@
 """Where faults can land: each layer's weights and its output, in a private copy of the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from faqonnx.base.selection import select_layers
 from faqonnx.base.weight import Array, NumberFormat
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.chip import Chip
+from faqonnx.chip.placed import PlacedModel
 from faqonnx.evaluation.on_chip import read_back
 from faqonnx.graph.cut import ancestors
 from faqonnx.graph.halves import on_device
@@ -39,11 +40,15 @@ class Site:
     name: str
     scope: Scope
     node: NodeProto
-    tensor: str  # as the user's model calls it
     fed: str  # the private copy's initializer, which a faulty one stands in for
     layer: Layer | None = None  # in the private copy, if quantized
     original: Layer | None = None
     cells: Cells | None = None
+
+    @property
+    def tensor(self) -> str:
+        """The name of the weights in the user's model."""
+        return self.original.weight.tensor if self.original else self.fed
 
     @cached_property
     def stored(self) -> Array:
@@ -89,19 +94,15 @@ class Site:
 
     def number(self, stored_index: int) -> int:
         """Return the number of the weight that has this flat index in the user's tensor."""
-        order = self._by_stored_index
-        return stored_index if order is None else int(order[stored_index])
+        return stored_index if self.stored_indices is None else int(self._by_stored_index[stored_index])
 
     def with_weight(self, number: int, memory: int) -> Array:
         """Return the tensor to feed to the model, with one weight's bits replaced by `memory`."""
         value = self.values(np.array([memory]))[0]
         weights = (self.codes if self.layer else self.stored).copy()
         weights.flat[number] = int(value) + self._offset if self.layer else value
-        return (
-            np.ascontiguousarray(restore(self.layer.steps, self.stored, weights), self.stored.dtype)
-            if self.layer
-            else weights
-        )
+        steps = self.layer.steps if self.layer else []
+        return np.ascontiguousarray(restore(steps, self.stored, weights), self.stored.dtype)
 
     @cached_property
     def output(self) -> str:
@@ -138,9 +139,8 @@ class Site:
         return np.ascontiguousarray(self.layer.codes(), np.int32)
 
     @cached_property
-    def _by_stored_index(self) -> Array | None:
-        if self.stored_indices is None:
-            return None
+    def _by_stored_index(self) -> Array:
+        assert self.stored_indices is not None
         order = np.zeros(self.stored_indices.max() + 1, np.int64)
         order[self.stored_indices] = np.arange(len(self.stored_indices))
         return order
@@ -173,40 +173,28 @@ def find_sites(model: Model, chip: Chip | None, *, unsigns: bool = False) -> tup
     if unsigns:
         unsign_pairs(copy)
     private, originals = find_network(copy), {layer.name: layer for layer in network.layers}
-    cells = {name: place.cells(chip.faultmap) for name, place in chip.place(network.weights).items()} if chip else {}
+    cells = PlacedModel.of(network.weights, chip).cells if chip else {}
     sites = [
-        Site(
-            layer.name,
-            layer.scope,
-            layer.node,
-            originals[layer.name].weight.tensor,
-            layer.weight.tensor,
-            layer,
-            originals[layer.name],
-            cells.get(layer.name),
-        )
+        Site(layer.name, layer.scope, layer.node, layer.weight.tensor, layer, original, cells.get(layer.name))
         for layer in private.layers
-        if layer.name in originals
+        if (original := originals.get(layer.name))
     ]
-    floats = set(network.float_layers)
-    order: dict[int, int] = {}
-    for scope, node in private.scope.walk():
-        order[id(node)] = len(order)
-        for operand in traits(node).weights:
-            name = input_name(node, operand.slot)
-            while (
-                scope.tensor(name) is None
-                and (source := scope.producer(name)) is not None
-                and (traits(source).moves_values or source.op_type == "Cast")
-            ):
-                name = source.input[0]
-            if (
-                label(node) + operand.suffix in floats
-                and (tensor := scope.tensor(name)) is not None
-                and tensor.data_type in _FLOAT_TYPES
-            ):
-                sites.append(Site(label(node) + operand.suffix, scope, node, name, name))
+    sites += _float_sites(private.scope, set(network.float_layers))
+    order = {id(node): place for place, (_, node) in enumerate(private.scope.walk())}
     return private.scope, sorted(sites, key=lambda site: order[id(site.node)])
+
+
+def _float_sites(root: Scope, layers: set[str]) -> Iterator[Site]:
+    """Yield those of these layers whose weights come from one stored tensor, which is at most moved about or cast."""
+    for scope, node in root.walk():
+        for operand in traits(node).weights:
+            name, layer = input_name(node, operand.slot), label(node) + operand.suffix
+            while scope.tensor(name) is None and (source := scope.producer(name)) is not None:
+                if not traits(source).moves_values and source.op_type != "Cast":
+                    break
+                name = source.input[0]
+            if layer in layers and (tensor := scope.tensor(name)) is not None and tensor.data_type in _FLOAT_TYPES:
+                yield Site(layer, scope, node, name)
 
 
 def select(sites: Sequence[Site], scope: Scope, layers: Sequence[str], head: str | None, where: str) -> list[Site]:
@@ -236,9 +224,7 @@ def _hoist_initializers(model: Model) -> None:
     root, *inner = Scope(model).scopes()
     for scope in inner:
         for place, tensor in reversed(list(enumerate(scope.graph.initializer))):
-            is_unique = (
-                sum(tensor.name in other.tensors or tensor.name in other.producers for other in (root, *inner)) == 1
-            )
-            if is_unique and all(value.name != tensor.name for value in scope.graph.input):
+            namesakes = sum(tensor.name in other.tensors or tensor.name in other.producers for other in (root, *inner))
+            if namesakes == 1 and all(value.name != tensor.name for value in scope.graph.input):
                 root.graph.initializer.append(tensor)
                 del scope.graph.initializer[place]

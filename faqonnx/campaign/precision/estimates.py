@@ -1,4 +1,4 @@
-"""Shares and their intervals, from faults that were drawn more densely in some strata than in others.
+"""Shares and their intervals, from faults that were drawn uniformly, or more densely in some strata than in others.
 
 Only the scouts' outcomes decide how many faults a stratum gets, and a scout stands for itself alone. The other faults
 stand for the rest of their stratum. So no outcome changes its own weight, which would bias the estimate.
@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from faqonnx.base.weight import Array
-from faqonnx.evaluation.estimates import Interval, z_score
+from faqonnx.evaluation.estimates import Interval, wilson_interval, z_score
 
 Row = dict[str, Any]
 FIRST_SCOUTS, SCOUT_EVERY = 8, 8
 Z = z_score(0.95)
+_MOST_TRIALS = 10  # times the square of the number of faults, since a few faults may nearly agree by chance
 
 
 def is_scout(draw: int) -> bool:
@@ -40,9 +41,8 @@ class Design:
         counts, tables = Counter(map(_part_of, rows)), Counter(row["group"] for row in rows)
         # Tables with a precision draw what they need, so among themselves they count by their numbers of possible faults.
         stratified = {row["group"] for row in rows if row["stratum"] is not None}
-        density = sum(tables[group] for group in stratified) / (
-            sum(sum(strata[str(group)]) for group in stratified) or 1
-        )
+        population = sum(sum(strata[str(group)]) for group in stratified)
+        density = sum(tables[group] for group in stratified) / (population or 1)
         self._rows_of_bit = Counter((row["group"], row.get("bit")) for row in rows)
         self._parts: dict[tuple[int, int | None, bool], _Part] = {}
         for (group, stratum, scouts), drawn in counts.items():
@@ -58,6 +58,8 @@ class Design:
 
     def mean(self, rows: Sequence[Row], values: Array) -> tuple[float, Interval]:
         """Estimate the mean of a share over all faults like these rows, which may be those of one bit or layer."""
+        if all(row["stratum"] is None for row in rows):
+            return float(values.mean()), _uniform_interval(values)
         numbers: dict[tuple[int, int | None, bool], int] = {}
         part_of = np.array([numbers.setdefault(_part_of(row), len(numbers)) for row in rows])
         parts, seen = [self._parts[key] for key in numbers], np.bincount(part_of)
@@ -85,11 +87,22 @@ class Design:
         tables, bits = {row["group"] for row in rows}, {row.get("bit") for row in rows}
         is_one_bit = len(bits) == 1 and len(rows) == self._rows_of_bit[rows[0]["group"], rows[0].get("bit")]
         absent = [part for key, part in self._parts.items() if key[0] in tables and key not in parts]
-        return (
-            0
-            if is_one_bit
-            else max((part.weight * (1 - 1 / part.stands_for) for part in absent if part.stands_for), default=0)
-        )
+        missed = [part.weight * (1 - 1 / part.stands_for) for part in absent if part.stands_for]
+        return 0 if is_one_bit else max(missed, default=0)
+
+
+def _uniform_interval(shares: Array) -> Interval:
+    """Return Wilson's interval for the mean share, with as many trials as the spread between the faults is worth.
+
+    Unlike the normal interval, it keeps a width when all faults gave the same share.
+    """
+    mean, count = float(shares.mean()), len(shares)
+    variance = float(shares.var(ddof=1)) if count > 1 else 0.0
+    if mean > 1 or (mean == 1 and variance):  # a degradation may be over 100%, where faults help a poor model
+        spread = Z * math.sqrt((variance or mean**2) / count)
+        return max(mean - spread, 0), mean + spread
+    trials = count * mean * (1 - mean) / variance if variance > 1e-18 else count
+    return wilson_interval(mean, min(trials, _MOST_TRIALS * count**2))
 
 
 def reach(variance: float, step: float) -> float:

@@ -15,9 +15,8 @@ from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.base.weight import Array
 from faqonnx.data.dataset import Dataset, DataSource
-from faqonnx.data.digest import data_digest
+from faqonnx.data.holdout import Holdout
 from faqonnx.data.options import DataOptions
-from faqonnx.data.reserve import Reserve
 from faqonnx.data.signature import Signature
 from faqonnx.evaluation.evaluator import Evaluator
 from faqonnx.evaluation.options import TaskOptions
@@ -91,10 +90,8 @@ def bottleneck(
     kind = kind or ("crbq" if beta is None else "vae")
     if kind not in KINDS or (kind == "crbq" and beta is not None):
         raise InputError("The kinds are crbq and vae, and only vae takes --beta.")
-    channels, beta = (
-        KINDS[kind].default_channels if channels is None else channels,
-        0.08 if beta is None and kind == "vae" else beta,
-    )
+    channels = KINDS[kind].default_channels if channels is None else channels
+    beta = 0.08 if beta is None and kind == "vae" else beta
     if not 1 <= channels <= MAX_CHANNELS or not 0 <= (beta or 0) < 1e6 or not 0 < speed < 1e3:
         raise InputError(f"Give 1 to {MAX_CHANNELS} channels, a beta of 0 or more, and a speed above 0.")
     if kind == "vae":
@@ -110,12 +107,12 @@ def bottleneck(
         )
     test = None if test_data is None else Dataset.open(test_data, DataOptions.among(options), beside=data)
     folder = None if output is None else Path(output)
-    reserve = Reserve.draw(original, dataset, test, MAX_SAMPLES, MAX_VALUES, validate=True)
-    if not reserve.test:
+    holdout = Holdout.with_test(dataset, original, MAX_SAMPLES, MAX_VALUES, test, validate=True)
+    if not holdout.test:
         raise InputError(f"{dataset.name} leaves no sample to judge the result by. Give more, or add --test-data.")
-    teacher = Teacher(original, plain.model, dataset, reserve, place)
+    teacher = Teacher(original, plain.model, holdout, place)
     stride = _checked_stride(teacher.interface, stride)
-    inputs = {"model": original.digest(), "cut": cut, "data": data_digest(reserve.fitting + reserve.validation)}
+    inputs = {"model": original.digest(), "cut": cut, "data": holdout.digest}
     shape = {"kind": kind, "channels": channels, "beta": beta, "stride": stride}
     pace = {"epochs": epochs, "batch_size": batch_size, "speed": speed, "seed": seed}
     schedule = Schedule(
@@ -129,7 +126,7 @@ def bottleneck(
     with blame(f"The pictures of {dataset.name} are too small for this bottleneck", "Lower --stride.", RuntimeError):
         codec = KINDS[kind](teacher.interface, channels, stride)
     if folder:
-        plain.model.check_output(folder, force=force, inputs=reserve.files)
+        plain.model.check_output(folder, force=force, inputs=holdout.files)
         make_folder(folder)
 
     losses = teacher.teach(codec, beta or 0, speed, schedule, progress)
@@ -139,19 +136,19 @@ def bottleneck(
             f"The training diverged: its loss went from {losses[0]:.3g} to {losses[-1]:.3g}. Lower --speed."
         )
     halves = export_halves(codec, teacher.interface, plain.model)
-    record_fitted(halves.tail, reserve.fingerprints + reserve.passages)  # not in the head, which a device stores
+    record_fitted(halves.tail, holdout.fingerprints + holdout.passages)  # not in the head, which a device stores
     if folder:
         halves.save(folder, force=force)
     schedule.drop_checkpoint()
     linked = _LinkedHalves(halves)
-    scores = Evaluator(original, reserve.test, Session.exact(original), TaskOptions()).score(linked, progress)
+    scores = Evaluator(original, holdout.test, Session.exact(original), TaskOptions()).score(linked, progress)
     return Bottleneck(
         model=halves,
         kind=kind,
         at=cut,
         link_shape=list(codec.link_shape),
         beta=beta,
-        samples=len(reserve.fingerprints),
+        samples=len(holdout.fingerprints),
         losses=losses,
         best_epoch=losses.index(min(losses)),
         device=str(place),
@@ -163,7 +160,7 @@ def bottleneck(
         cut_bytes=plain.cut.bytes,
         input_bytes=plain.input_bytes,
         output=folder,
-        notes=reserve.notes,
+        notes=holdout.notes,
     )
 
 

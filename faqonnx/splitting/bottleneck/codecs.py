@@ -120,9 +120,8 @@ class ChannelReduction(Codec):
     def encoding(self, interface: CodecInterface, channels: int, stride: int) -> list[nn.Module]:
         width, pooled = min(max(2 * interface.features[0], 32), 64), stride >= 8
         step = stride // (4 if pooled else 2)
-        layers = _normalised(
-            nn.Conv2d(interface.colours, width, 7 if step > 1 else 3, step, 3 if step > 1 else 1, bias=False)
-        )
+        kernel = 7 if step > 1 else 3
+        layers = _normalised(nn.Conv2d(interface.colours, width, kernel, step, kernel // 2, bias=False))
         layers += [nn.MaxPool2d(3, 2, 1), nn.BatchNorm2d(width), nn.ReLU()] if pooled else []
         return [*layers, nn.Conv2d(width, channels, 2, 2, 1, bias=False)]
 
@@ -171,14 +170,9 @@ class Variational(Codec):
 
     def encoding(self, interface: CodecInterface, channels: int, stride: int) -> list[nn.Module]:
         second = 2 if stride > 2 else 1
+        first = stride // second
         return [
-            nn.Conv2d(
-                interface.colours,
-                4 * channels,
-                max(5, stride // second + 1),
-                stride // second,
-                max(2, stride // second // 2),
-            ),
+            nn.Conv2d(interface.colours, 4 * channels, max(5, first + 1), first, max(2, first // 2)),
             Gdn(4 * channels),
             nn.Conv2d(4 * channels, 2 * channels, 5, second, 2),
             Gdn(2 * channels),

@@ -1,7 +1,5 @@
 """A trained bottleneck as ONNX."""
 
-from typing import Any
-
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 from torch import Tensor, nn
@@ -59,30 +57,22 @@ def export_layers(builder: Builder, layers: nn.Sequential, x: str) -> str:
 def _export(builder: Builder, layer: nn.Module, x: str) -> str:
     match layer:
         case nn.Conv2d():
-            stored = (_array(each) for each in (layer.weight, layer.bias) if each is not None)
+            stored = _arrays(layer.weight, layer.bias)
             return builder.add("Conv", x, *stored, name="conv", strides=layer.stride, pads=[*layer.padding] * 2)
         case nn.BatchNorm2d():
-            stored = (
-                _array(each)
-                for each in (layer.weight, layer.bias, layer.running_mean, layer.running_var)
-                if each is not None
-            )
+            stored = _arrays(layer.weight, layer.bias, layer.running_mean, layer.running_var)
             return builder.add("BatchNormalization", x, *stored, epsilon=layer.eps)
         case nn.MaxPool2d() | nn.AvgPool2d():
-            window: dict[str, Any] = {
-                "kernel_shape": [layer.kernel_size] * 2,
-                "strides": [layer.stride] * 2,
-                "pads": [layer.padding] * 4,
-            }
-            return builder.add("MaxPool" if isinstance(layer, nn.MaxPool2d) else "AveragePool", x, **window)
+            kind, pads = "MaxPool" if isinstance(layer, nn.MaxPool2d) else "AveragePool", [layer.padding] * 4
+            return builder.add(kind, x, kernel_shape=[layer.kernel_size] * 2, strides=[layer.stride] * 2, pads=pads)
         case Gdn():
-            gamma, beta = map(_array, layer.terms())
+            gamma, beta = _arrays(*layer.terms())
             # Beta is added apart, so that a fault that shrinks the sum to nothing still leaves a divisor.
             norm = builder.add("Add", builder.add("Conv", builder.add("Abs", x), gamma, name="gdn"), beta)
             return builder.add("Mul" if layer.inverse else "Div", x, norm)
         case Rescale():
-            x = builder.add("Mul", x, _array(layer.gain))
-            return builder.add("Add", x, _array(layer.shift)) if layer.shift.any() else x
+            x = builder.add("Mul", x, *_arrays(layer.gain))
+            return builder.add("Add", x, *_arrays(layer.shift)) if layer.shift.any() else x
         case nn.PixelShuffle():
             return builder.add("DepthToSpace", x, blocksize=layer.upscale_factor, mode="CRD")
         case nn.ZeroPad2d():
@@ -96,5 +86,5 @@ def _export(builder: Builder, layer: nn.Module, x: str) -> str:
     return builder.add("Relu", x)
 
 
-def _array(tensor: Tensor) -> Array:
-    return tensor.detach().cpu().numpy()
+def _arrays(*tensors: Tensor | None) -> list[Array]:
+    return [tensor.detach().cpu().numpy() for tensor in tensors if tensor is not None]

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.progress import Progress
-from faqonnx.data.dataset import Batch, Dataset
-from faqonnx.data.reserve import Reserve
+from faqonnx.data.dataset import Batch
+from faqonnx.data.holdout import Holdout
 from faqonnx.evaluation.tasks.classify import check_labels
 from faqonnx.graph.builder import with_outputs
 from faqonnx.graph.halves import SplitModel
@@ -31,11 +31,9 @@ _OUTPUT_WEIGHT = 0.05  # of the loss at the model's outputs, beside that at the 
 class Teacher:
     """The original model and the data, which together train a bottleneck to give the tensor at the cut."""
 
-    def __init__(
-        self, original: Model, plain: SplitModel, dataset: Dataset, reserve: Reserve, device: torch.device
-    ) -> None:
-        """`plain` is the original, cut where the decoder is to end. The reserve must have validation samples."""
-        self._fitting, self._held = reserve.fitting, reserve.validation
+    def __init__(self, original: Model, plain: SplitModel, holdout: Holdout, device: torch.device) -> None:
+        """`plain` is the original, cut where the decoder is to end. Some samples must be held back."""
+        self._fitting, self._held, dataset = holdout.fitting, holdout.held, holdout.dataset
         batches = self._fitting + self._held
         self._cut, self._picture, self._device = plain.link[0], next(iter(batches[0].inputs)), device
         self._tail = Interpreter(Scope(plain.tail)).to(device)
@@ -50,7 +48,7 @@ class Teacher:
         self.interface = CodecInterface.measure(np.concatenate(pictures), np.concatenate(features))
 
     def teach(self, codec: Codec, beta: float, speed: float, schedule: Schedule, progress: Progress) -> list[float]:
-        """Train the codec, and return its loss on the validation samples at the start and after each epoch."""
+        """Train the codec, and return its loss on the held-back samples at the start and after each epoch."""
         codec.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         layers = {"params": [*codec.encoder.parameters(), *codec.decoder.parameters()], "lr": speed * _RATE}
         prior = {"params": list(codec.parameters(recurse=False)), "lr": speed * _PRIOR_RATE}
@@ -65,9 +63,7 @@ class Teacher:
             return fmean(float(self._loss(codec, beta, example)) for example in examples)
 
         optimizer = torch.optim.Adam([layers, prior], fused=True)
-        return train(
-            codec.eval(), optimizer, loss=loss, judge=judge, batches=self._fitting, schedule=schedule, progress=progress
-        )
+        return train(codec.eval(), optimizer, loss, judge, self._fitting, schedule, progress)
 
     def _loss(self, codec: Codec, beta: float, example: Example) -> Tensor:
         *answers, features = example.expected

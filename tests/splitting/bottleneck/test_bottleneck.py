@@ -33,6 +33,15 @@ def interface(picture, features):
     return CodecInterface(picture, 2.0, features, np.ones((features[0], 1, 1), np.float32), 3.0, 0.0)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """torch's threads spin while they wait for each other, which takes many times longer if other tests hold a core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module", params=KINDS)
 def trained(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
