@@ -64,7 +64,8 @@ class CrossbarPlacement(LoopPlacement):
         read = cells.read_back(codes)
         if actual is not known:
             real, expand = self.cells(actual), cells.tile.expand
-            hit = expand(np.not_equal(*((each.stuck0 | each.stuck1)[each.patterns] for each in (cells, real))).any(-1))
+            masks = ((each.stuck0 | each.stuck1)[each.patterns] for each in (cells, real))
+            hit = expand(np.asarray(np.not_equal(*masks).any(-1)))
             levels, met = cells.levels(codes[hit], expand(cells.patterns)[hit]), expand(real.patterns)[hit]
             read[hit] = self.crossbar.read(levels, real.stuck0[met], real.stuck1[met]) + self.format.middle
         return read
