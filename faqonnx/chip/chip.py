@@ -10,7 +10,6 @@ from faqonnx.base.text import split_list
 from faqonnx.base.weight import Weight
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
-from faqonnx.chip.mapping.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,3 @@ class Chip:
                 " faults only in the weights. Judge the image with `faqonnx gate --image`, or learn the mapping with"
                 " --weights-only if the scales, biases and headers lie in fault-free memory."
             )
-
-    def place(self, weights: Sequence[Weight]) -> dict[str, Placement]:
-        """Return the placement of each layer that lies in the faulty memory, by the layer's name."""
-        return self.mapping.place(weights, self.faultmap.shape, self.protect)

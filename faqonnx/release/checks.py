@@ -84,7 +84,6 @@ def problems_of(checks: Sequence[Check]) -> str:
 
 def check_weights(network: Network, placed: PlacedModel) -> tuple[Check, list[LayerCheck]]:
     """Check from the bytes alone that each weight reads back. A code outside the hardware's range does not."""
-    placed = PlacedModel.of(network.weights, placed) if isinstance(placed, Chip) else placed  # SHIM
     layers = []
     for layer in network.layers:
         if placement := placed.placements.get(layer.name):

@@ -44,7 +44,6 @@ def check_image(image: CompiledImage, network: Network, on_chip: PlacedModel) ->
 
     The image's first byte lies at the mapping's `base`. The first check is whether it holds the weights.
     """
-    on_chip = PlacedModel.of(network.weights, on_chip) if isinstance(on_chip, Chip) else on_chip  # SHIM
     chip, mapping, placed = on_chip.chip, on_chip.chip.mapping, on_chip.placements
     _require_image_layout(mapping, placed)
     keys, base = mapping.image or ImageKeys(), mapping.image_base

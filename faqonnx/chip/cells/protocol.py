@@ -125,9 +125,6 @@ class Cells(ABC):
         """The mean squared error that misreading adds to a code. Half of the unknown stuck bits flip their bit."""
         return float(self.unknown_rate / 2 * (4**self.format.bits - 1) / 3)
 
-    def settled(self, codes: Array) -> Array:
-        return self.match_check_bits(codes)
-
     @abstractmethod
     def fixed_bits(self, filters: Array, inputs: Array) -> Array:
         """Return a mask for each weight `[filters[i], inputs[i]]` of the bits that a transient fault cannot flip."""
