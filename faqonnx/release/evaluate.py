@@ -64,6 +64,22 @@ class Evaluation(Result):
         return self.figures.get("top1")
 
     @property
+    def accuracy_interval(self) -> Interval | None:
+        return self.intervals.get("top1")
+
+    @property
+    def top5(self) -> float | None:
+        return self.figures.get("top5")
+
+    @property
+    def top5_interval(self) -> Interval | None:
+        return self.intervals.get("top5")
+
+    @property
+    def reference_accuracy(self) -> float | None:
+        return self.figures.get("reference_top1")
+
+    @property
     def agreement(self) -> float | None:
         return self.figures.get("agreement")
 
@@ -76,14 +92,8 @@ class Evaluation(Result):
         return self.figures.get("sqnr_db")
 
     def json_keys(self) -> dict[str, Any]:
-        by_label = {
-            "accuracy_interval": self.intervals.get("top1"),
-            "top5": self.figures.get("top5"),
-            "top5_interval": self.intervals.get("top5"),
-            "reference_accuracy": self.figures.get("reference_top1"),
-        }
-        own = self.named("figures", "intervals", "agreement", "cosine", "sqnr_db", "accuracy")
-        return super().json_keys() | own | by_label
+        by_label = self.named("accuracy", "accuracy_interval", "top5", "top5_interval", "reference_accuracy")
+        return super().json_keys() | self.named("figures", "intervals", "agreement", "cosine", "sqnr_db") | by_label
 
 
 @public(DataOptions, TaskOptions, UnknownFaults)
