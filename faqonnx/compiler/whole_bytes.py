@@ -35,17 +35,18 @@ class ByteSearch:
         return None
 
     def find_floats(self, layer: Layer) -> Array | None:
-        """Return the addresses of the bytes in which the image holds the layer as floats, scaled or not."""
+        """Return the addresses of the bytes in which the image holds the layer as floats, in every form that it has."""
         weight, one = layer.weight, np.ones(1, np.float32)
         shape = weight.filters, weight.inputs
         zeros, scales = (np.broadcast_to(each, shape).ravel() for each in (layer.zero_points(), layer.scales()))
+        copies = []
         for (dtype, byte), (zero, scale) in product(
             _FLOAT_BYTES.items(), [(zeros, scales), (zeros, one), (0 * one, one)]
         ):
             if (found := self._locate(weight, partial(_float_byte, dtype, zero, scale))) is not None:
                 addresses = found.reshape(-1, 1).astype(np.int64) - byte + np.arange(np.dtype(dtype).itemsize)
-                return np.asarray(addresses.ravel().clip(0, self._trials.image_size - 1))
-        return None
+                copies.append(addresses.ravel().clip(0, self._trials.image_size - 1))
+        return np.concatenate(copies) if copies else None
 
     def has_shifted(self, layer: Layer) -> bool:
         """Whether the image holds the layer's codes negated, or less their zero points, which no mapping describes."""

@@ -224,6 +224,16 @@ def test_a_float_copy_of_a_small_layer_is_not_taken_for_sums(compiler, tmp_path)
     assert gate(conversion.model, chip_for(), mapping=learned.output).status == "undecided"
 
 
+def test_every_float_copy_of_a_layer_must_read_back(compiler, tmp_path):
+    image_of = compiler(lambda t: np.r_[flat(t), *(t[0].astype(kind).ravel().view("i1") for kind in ("f4", "f2"))])
+    mapping = learn_mapping(cnn(), COMMAND, tmp_path / "npu.toml", weights_only=True).mapping
+    (tmp_path / "image").write_bytes(image := image_of(cnn()))
+    for at in (len(image) - 1, len(image) - 2 * tensors_of(cnn())[0].size - 1):
+        chip = FaultMap.healthy((256, 256))
+        chip.stuck0.ravel()[at], chip.stuck1.ravel()[at] = image[at], 255 - image[at]
+        assert gate(cnn(), chip, mapping=mapping, image=tmp_path / "image").status == "failed"
+
+
 def test_a_compiler_may_clip_the_lowest_code(compiler, tmp_path):
     image_of, chip = compiler(lambda tensors: flat(tensors).clip(-127)), chip_for()
     mapping = learn_mapping(cnn(), COMMAND, tmp_path / "npu.toml").mapping
