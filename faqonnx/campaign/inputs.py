@@ -79,7 +79,7 @@ class CampaignInputs:
     def shards(self, batches_each: int) -> Iterator[Shard]:
         first, stream = 0, self.batches()
         while batches := list(islice(stream, batches_each)):
-            yield Shard(first_sample=first, batches=batches)
+            yield first, batches
             first += sum(batch.samples for batch in batches)
 
     @cached_property

@@ -77,11 +77,11 @@ def _inject(inputs: CampaignInputs, store: Store, pool: Workers, progress: Progr
     settings, done = store.settings, store.pairs_done()
 
     def jobs() -> Iterator[Job]:
-        for shard in inputs.shards(settings.shard):
-            waiting = ((number, store.fault(number)) for number in store.waiting(shard.first_sample))
+        for first_sample, batches in inputs.shards(settings.shard):
+            waiting = ((number, store.fault(number)) for number in store.waiting(first_sample))
             for kind, alike in groupby(waiting, lambda pair: pair[1].kind):
                 while some := dict(islice(alike, _FAULTS_PER_JOB[kind])):
-                    yield shard, some
+                    yield (first_sample, batches), some
 
     for first_sample, results in pool.run(Worker.work, inputs.worker, jobs()):
         store.add(first_sample, results)

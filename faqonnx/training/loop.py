@@ -31,7 +31,7 @@ _WARM_UP = 0.05
 
 
 @dataclass(frozen=True)
-class Example:
+class TeacherBatch:
     """A batch, and the original model's outputs for it."""
 
     inputs: dict[str, Tensor]
@@ -40,7 +40,7 @@ class Example:
     label_weight: float = _LABEL_WEIGHT
 
     @classmethod
-    def from_teacher(cls, batch: Batch, teacher: Session, device: torch.device) -> "Example":
+    def from_teacher(cls, batch: Batch, teacher: Session, device: torch.device) -> "TeacherBatch":
         """Run the teacher on the batch as it is."""
         labels = None
         if batch.labels is not None:
@@ -50,8 +50,8 @@ class Example:
         return cls(inputs, labels, [as_tensor(output).to(device) for output in teacher.run(batch.inputs)])
 
     @classmethod
-    def augmented(cls, batch: Batch, teacher: Session, device: torch.device) -> "Example":
-        """Make an example whose samples are usually blended (mixup), and whose pictures are shifted and mirrored.
+    def augmented(cls, batch: Batch, teacher: Session, device: torch.device) -> "TeacherBatch":
+        """Make a batch whose samples are usually blended (mixup), and whose pictures are shifted and mirrored.
 
         That keeps a few thousand samples from being learned by heart. Whatever it does to a sample, the original
         model still says what the outputs should be. Only the labels no longer hold.

@@ -33,7 +33,7 @@ from faqonnx.graph.records.provenance import Provenance
 from faqonnx.graph.weights.network import find_network
 from faqonnx.runtime.session import Session
 from faqonnx.training.interpreter import Interpreter, as_tensor
-from faqonnx.training.loop import MAX_SAMPLES, MAX_VALUES, Example, Schedule, pick_device, train
+from faqonnx.training.loop import MAX_SAMPLES, MAX_VALUES, Schedule, TeacherBatch, pick_device, train
 from faqonnx.training.student import Student
 
 _BATCH_SIZE = 64
@@ -128,7 +128,7 @@ def retrain(
         )
 
     def loss(batch: Batch, _: float) -> torch.Tensor:
-        example = Example.augmented(batch, teacher, place)
+        example = TeacherBatch.augmented(batch, teacher, place)
         return example.distillation_loss(student(example.inputs))
 
     def judge() -> float:
@@ -136,7 +136,7 @@ def retrain(
         session, cpu = Session.exact(student.export()), torch.device("cpu")
         outputs = ((batch, [as_tensor(output) for output in session.run(batch.inputs)]) for batch in holdout.held)
         return fmean(
-            float(Example.from_teacher(batch, teacher, cpu).distillation_loss(ours)) for batch, ours in outputs
+            float(TeacherBatch.from_teacher(batch, teacher, cpu).distillation_loss(ours)) for batch, ours in outputs
         )
 
     before = reference.compare(student.export(), original.judging)

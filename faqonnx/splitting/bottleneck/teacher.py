@@ -21,7 +21,7 @@ from faqonnx.graph.scope import Scope
 from faqonnx.runtime.session import Session
 from faqonnx.splitting.bottleneck.codecs import Codec, CodecInterface
 from faqonnx.training.interpreter import Interpreter
-from faqonnx.training.loop import Example, Schedule, train
+from faqonnx.training.loop import Schedule, TeacherBatch, train
 
 _RATE, _PRIOR_RATE = 1e-2, 3e-2
 _HEAD_ALONE = 0.7  # the share of the training that only matches the cut, which takes half the time
@@ -55,17 +55,17 @@ class Teacher:
 
         def loss(batch: Batch, done: float) -> Tensor:
             source = self._head if done < _HEAD_ALONE else self._whole
-            return self._loss(codec, beta, Example.augmented(batch, source, self._device))
+            return self._loss(codec, beta, TeacherBatch.augmented(batch, source, self._device))
 
         @torch.no_grad()
         def judge() -> float:
-            examples = (Example.from_teacher(batch, self._whole, self._device) for batch in self._held)
+            examples = (TeacherBatch.from_teacher(batch, self._whole, self._device) for batch in self._held)
             return fmean(float(self._loss(codec, beta, example)) for example in examples)
 
         optimizer = torch.optim.Adam([layers, prior], fused=True)
         return train(codec.eval(), optimizer, loss, judge, self._fitting, schedule, progress)
 
-    def _loss(self, codec: Codec, beta: float, example: Example) -> Tensor:
+    def _loss(self, codec: Codec, beta: float, example: TeacherBatch) -> Tensor:
         *answers, features = example.expected
         given, bits = codec(example.inputs[self._picture].contiguous(memory_format=torch.channels_last))
         distortion: Tensor = functional.mse_loss(given, features) / self.interface.deviation**2
