@@ -107,9 +107,10 @@ Faults = WeightFaults | FeatureFaults | TileFaults
 _KINDS: dict[str, type[Faults]] = {"weight": WeightFaults, "feature": FeatureFaults, "tile": TileFaults}
 
 
+_FILE_OPTIONS = [each.name for each in fields(DataOptions) if each.type == PathLike | None]
 # Each option of reading data or judging outputs is a key, except those that only shape figures which no campaign gives.
 _OPTIONS: dict[str, Any] = {
-    each.name: (each.type, each.default)
+    each.name: (str | None if each.name in _FILE_OPTIONS else each.type, each.default)
     for each in (*fields(DataOptions), *fields(TaskOptions))
     if each.name not in ("metric", "label_numbering", "mask_255")
 }
@@ -152,14 +153,10 @@ class Config(create_model("_Options", __base__=_Closed, **_OPTIONS)):  # type: i
 
     def _paths(self) -> dict[str, str]:
         """Return the keys that name files. A bare word for `preprocess` or `mapping` is a preset."""
-        options = [each.name for each in fields(DataOptions) if each.type == PathLike | None]
-        paths = {
-            key: path
-            for key in ("model", "tail", "data", "faultmap", "mapping", *options)
-            if (path := getattr(self, key))
-        }
-        is_word = {key for key, path in paths.items() if Path(path).name == path and not Path(path).suffix}
-        return {key: path for key, path in paths.items() if key not in is_word & {"preprocess", "mapping"}}
+        files = "model", "tail", "data", "faultmap", "mapping", *_FILE_OPTIONS
+        paths = {key: path for key in files if (path := getattr(self, key))}
+        words = {key for key, path in paths.items() if Path(path).name == path and not Path(path).suffix}
+        return {key: path for key, path in paths.items() if key not in words & {"preprocess", "mapping"}}
 
     def groups(self) -> list[Faults]:
         return [faults_from(keys, f"faults.{number}.") for number, keys in enumerate(self.faults, 1)]
