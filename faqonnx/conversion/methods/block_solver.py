@@ -15,13 +15,13 @@ from faqonnx.base.threads import in_threads
 from faqonnx.base.weight import Array, blocks
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.conversion.methods.block_rounding import TRIALS, Block, Rows, round_block
-from faqonnx.conversion.methods.hessian import DenseHessian, lower_root
+from faqonnx.conversion.methods.hessian import Hessian, as_matrix, lower_root
 from faqonnx.graph.weights.blocks import Blocks
 
-_SWEEPS = 3
+_SWEEPS = 3  # with only one, SmolLM2 loses 0.16 dB
 _LEAST_GAIN, _MOST_GAIN = 0.75, 1.65  # of a block's scale
 _SHIFTS = (0, 1, -1, 2, -2, 3, -3, 0)  # of a block's zero point
-_SWEEP_OFFSET = 0.38
+_SWEEP_OFFSET = 0.38  # of the distance between two trial gains, so that no sweep repeats another's
 _LEAST_SCALE = 1e-12
 _ROWS = 384  # in one job
 
@@ -54,14 +54,13 @@ class BlockSolver:
     `noise` is what unknown faults add to each code's squared error.
     """
 
-    def __init__(
-        self, cells: Cells, grid: Blocks, freedom: Freedom, hessian: DenseHessian | None, noise: float = 0
-    ) -> None:
+    def __init__(self, cells: Cells, grid: Blocks, freedom: Freedom, hessian: Hessian | None, noise: float = 0) -> None:
         cells.require_usable()
         self._cells, self._grid, self._freedom = cells, grid, freedom
         units = np.ones(len(grid.block_of), np.float32) if hessian is None else hessian.units.ravel()
         units = units / np.median(units)
-        power = np.square(units) * (1 if hessian is None else hessian.matrix.diagonal())
+        matrix = None if hessian is None else as_matrix(hessian)
+        power = np.square(units) * (1 if matrix is None else matrix.diagonal())
         loudness = np.bincount(grid.block_of, power)
         self._order = np.lexsort((-power, grid.block_of, -loudness[grid.block_of]))
         numbers = np.argsort(-loudness, kind="stable").tolist()
@@ -76,10 +75,10 @@ class BlockSolver:
             ]
 
         self._matrix = None
-        if hessian is None:
+        if matrix is None:
             self._first = self._later = with_feedback((np.zeros((0, 0), "f4"), units[part]) for part in self._parts)
             return
-        matrix, units = hessian.matrix.take(self._order, 0).take(self._order, 1), units[self._order]
+        matrix, units = matrix.take(self._order, 0).take(self._order, 1), units[self._order]
         self._shares, importance = _feedback(matrix, units)
         self._first = with_feedback((self._shares[part, part], importance[part]) for part in self._parts)
         self._later = with_feedback(_feedback(matrix[part, part], units[part]) for part in self._parts)

@@ -56,7 +56,9 @@ class Refitter:
         # Made-up samples have means of their own, so the bias is left alone and the weights keep the mean.
         centre = affine.bias is not None and not self._made_up
         fit = self._fit_on_tokens if on_tokens else self._fit_on_windows
-        regression = fit(layer, self.draft.real(layer, codes, grid), self._streams(layer).settled_skip(affine), centre)
+        regression = fit(
+            layer, self.draft.real(layer, codes, grid), self._streams(layer).repairable_skip(affine), centre
+        )
         return Fit(regression, centre, "quick" if on_tokens else "thorough")
 
     def _streams(self, layer: Layer) -> Streams:
@@ -70,7 +72,7 @@ class Refitter:
         is_plain, source = not attribute(layer.node, "transA"), (self._streams(layer), layer.activation)
         if skip or not is_plain or not (sums := self._last_sums.get(source)):
             self._last_sums = {}
-            sums = _summed(self._streams(layer).sample(layer, skip), weights, WHOLE, quiets=True)
+            sums = _summed(self._streams(layer).sample(layer, skip), weights, WHOLE, cap_outliers=True)
             self._last_sums = {source: sums} if sums.of_drift and is_plain else {}
         return Regression.of_transformer(weights, sums, centre, made_up=self._made_up)
 
@@ -84,7 +86,7 @@ class Refitter:
         if width > max(_WIDE, 2 * sample.rows):
             positions = sample.positions(WHOLE, range(len(sample.converted)))
             return Regression.of_few_rows(weights, positions, centre)
-        sums = _summed(sample, weights, modes, quiets=False)
+        sums = _summed(sample, weights, modes, cap_outliers=False)
         return Regression.of_windows(weights, sums, modes, weight.taps, centre, self.draft.statistics.sample_count)
 
 
@@ -96,10 +98,6 @@ def _rows(weight: Weight, width: int, layers: int) -> int:
     return min(wanted, max(_MAX_VALUES // values, 1), max(_MAX_OUTPUTS // weight.filters, 2 * _MIN_ROWS))
 
 
-def _summed(sample: Sample, weights: Array, modes: TapModes, *, quiets: bool) -> Covariance:
+def _summed(sample: Sample, weights: Array, modes: TapModes, *, cap_outliers: bool) -> Covariance:
     parts = modes.split(weights.reshape(sample.layer.weight.groups, -1, weights.shape[1]))
-    sums, chunks = Covariance(parts, has_skip=sample.has_skip, quiets=quiets), sample.chunks(modes)
-    at_once = 2 if parts.shape[-1] > _WIDE else 8  # each has sums of its own
-    for first in range(0, len(chunks), at_once):
-        sums.add(chunks[first : first + at_once])
-    return sums
+    return Covariance(parts, sample.chunks(modes), has_skip=sample.has_skip, cap_outliers=cap_outliers)

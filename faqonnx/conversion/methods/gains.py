@@ -14,12 +14,12 @@ from faqonnx.conversion.methods.solver import Solver
 
 _PLAIN_GAINS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.42, 0.35, 1.15], np.float32)
 _LARGE_WEIGHTS = 0.15  # how much more an error counts, for each multiple of the mean square that its weight has
-_STEPS = np.array([1, 1.15, 1.3, 1.5, 1.75, 2.1], np.float32)  # from the gain that suits plain rounding
-_COARSE_BITS = 4  # so few codes call for smaller steps
+# From the gain that suits plain rounding. Without these steps ResNet-20 loses 1.1 dB, or 0.4 dB with data.
+_STEPS = np.array([1, 1.15, 1.3, 1.5, 1.75, 2.1], np.float32)
+_COARSE_BITS, _COARSE_POWER = 4, 0.3  # so few codes call for smaller steps
 _WEIGHTS_TRIED = 1 << 16  # in one layer, over all steps
 _FEWEST_TRIED = 6  # filters
-_RESPONSE_RANGE = 0.7, 1.4
-_COARSE_POWER = 0.3
+_RESPONSE_RANGE = 0.7, 1.4  # that a gain is corrected for, since a slope from the prior is only an estimate
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,6 @@ class FactoredHessian:
     def rank(self) -> int:
         return int(self.factors.shape[2])
 
-    def whole(self) -> "DenseHessian":
-        """Multiply the H of a single group out."""
-        factors = self.factors[0]
-        on_taps = np.kron(np.eye(len(factors) // len(self.kernel), dtype=np.float32), self.kernel)
-        return DenseHessian(self.units, (on_taps + factors @ factors.T)[None, None])
-
     def times(self, rows: Array, groups: slice = slice(None)) -> Array:
         """Multiply rows [groups, filters, inputs] by H."""
         kernel, factors = self.kernel, self.factors[groups]
@@ -89,18 +83,6 @@ class DenseHessian:
     def rank(self) -> int:
         return int(self.blocks.shape[-1])
 
-    @property
-    def matrix(self) -> Array:
-        """The H of a single group, if it is `whole`."""
-        return np.asarray(self.blocks[0, 0])
-
-    def whole(self) -> "DenseHessian":
-        """Multiply the H of a single group out."""
-        if self.modes is WHOLE:
-            return self
-        identity = np.eye(self.units.shape[-1], dtype=np.float32)[None]
-        return DenseHessian(self.units, self.times(identity)[None])
-
     def times(self, rows: Array, groups: slice = slice(None)) -> Array:
         """Multiply rows [groups, filters, inputs] by H."""
         return self.modes.join(self.modes.split(rows) @ self.blocks[groups])
@@ -118,6 +100,13 @@ class DenseHessian:
 
 
 Hessian = FactoredHessian | DenseHessian
+
+
+def as_matrix(hessian: Hessian) -> Array:
+    """Multiply the H of a single group out."""
+    if isinstance(hessian, DenseHessian) and hessian.modes is WHOLE:
+        return np.asarray(hessian.blocks[0, 0])
+    return np.asarray(hessian.times(np.eye(hessian.units.shape[-1], dtype=np.float32)[None])[0])
 
 
 def lower_root(matrix: Array, extra: float = 0) -> Array:

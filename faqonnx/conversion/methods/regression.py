@@ -12,21 +12,21 @@ from faqonnx.conversion.methods.solver import Solver
 from faqonnx.conversion.statistics.covariance import Covariance, Positions
 from faqonnx.conversion.statistics.moments import typical_power
 
+# Damping is added to H's diagonal, which is about 1. Losses in dB are those of benchmarks/ablation.py.
+_LEAST_DAMPING = 0.01  # keeps H well conditioned however many the samples
+_DAMPING_FOR_FEW_ROWS = 0.25  # times inputs / rows, since H is then partly noise
+_DAMPING_FOR_FEW_SAMPLES = 0.06  # times channels / samples, since a channel may be rare in all of them
+_DAMPING_ALONG_TAPS = 0.8  # the share that keeps the taps' correlation
+_REPAIR_DAMPING, _FACTORED_REPAIR_DAMPING = 6, 4  # times the damping, since a repair overfits sooner than a rounding
+_POWER_SHRINKAGE = 0.5  # towards the typical input's power; without it SmolLM2 loses 0.1 dB
 # The solver's penalties, as multiples of an input's own variance. Under much damping, H is so even that one will do.
 _PENALTIES, _ONE_PENALTY, _LARGE_DAMPING = np.repeat(np.geomspace(0.7, 16, 4), 2), np.full(6, 2.5), 0.1
-_LEAST_DAMPING = 0.01
-_DAMPING_FOR_FEW_ROWS = 0.25
-_DAMPING_FOR_FEW_SAMPLES = 0.06
-_DAMPING_ALONG_TAPS = 0.8
-_REPAIR_DAMPING = 6
-_FACTORED_REPAIR_DAMPING = 4
-_TOKEN_LEAST_DAMPING = 0.1
-_TOKEN_DAMPING_FOR_FEW_ROWS = 0.5
-_TOKEN_DAMPING_IF_MADE_UP = 0.3
-_TOKEN_REPAIR_DAMPING = 1
-_TOKEN_REPAIR_DAMPING_IF_MADE_UP = 1
+
+_TOKEN_LEAST_DAMPING = 0.1  # without it SmolLM2 loses 0.2 dB
+_TOKEN_DAMPING_FOR_FEW_ROWS = 0.5  # times inputs / rows; without it SmolLM2 loses 0.3 dB
+_TOKEN_DAMPING_IF_MADE_UP = 0.3  # made-up text only resembles the user's
+_TOKEN_REPAIR_DAMPING = 1  # times inputs / rows, plus as much if they are made up
 _TOKEN_PENALTIES = np.repeat([0.5, 2.0], 3)
-_POWER_SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -57,21 +57,17 @@ class Regression:
         units = sizes.repeat(within, -1)[:, None]
         squares /= units
         squares /= units.mT
-        # The positions of one sample are much alike, so a channel may be rare in all of the samples.
-        damping = (
-            _LEAST_DAMPING + _DAMPING_FOR_FEW_ROWS * width / sums.rows + _DAMPING_FOR_FEW_SAMPLES * channels / samples
-        )
-        # The pull keeps the correlation between taps.
+        damping = _LEAST_DAMPING + _DAMPING_FOR_FEW_ROWS * width / sums.rows
+        damping += _DAMPING_FOR_FEW_SAMPLES * channels / samples
         on_taps = np.einsum("gmcscu->gmcsu", squares.reshape(groups, -1, channels, within, channels, within))
-        on_taps += damping * (
-            _DAMPING_ALONG_TAPS * on_taps.mean((0, 2), keepdims=True)
-            + (1 - _DAMPING_ALONG_TAPS) * np.eye(within, dtype=np.float32)
-        )
+        typical, identity = on_taps.mean((0, 2), keepdims=True), np.eye(within, dtype=np.float32)
+        on_taps += damping * (_DAMPING_ALONG_TAPS * typical + (1 - _DAMPING_ALONG_TAPS) * identity)
         hessian = DenseHessian(sizes.repeat(taps, -1), squares, modes)
         extra = _REPAIR_DAMPING * damping
-        inverse = hessian.inverse(extra)  # a repair overfits sooner than a rounding does
+        inverse = hessian.inverse(extra)
         repair = modes.join(gradient / units @ inverse.blocks) / hessian.units
         mean_output = (filters * mean_input).sum(-1) + mean_shortfall
+        # About how much of a typical input the others cannot stand in for. An error in its weight costs that much.
         own_variance = max(1 / float(inverse.blocks.diagonal(0, 2, 3).mean()) - extra, extra / 8)
         penalties = own_variance * (_ONE_PENALTY if damping > _LARGE_DAMPING else _PENALTIES)
         return cls(weights + repair.reshape(weights.shape), hessian, mean_input, mean_output.ravel(), penalties)
@@ -109,9 +105,7 @@ class Regression:
         squares[np.diag_indices(len(squares))] += damping
         hessian, mean_output = DenseHessian(units, squares[None, None]), weights @ mean_input[0] + moments[3][0]
         gradient /= units[0]
-        inverse = hessian.inverse(
-            _TOKEN_REPAIR_DAMPING * scarcity + _TOKEN_REPAIR_DAMPING_IF_MADE_UP * made_up
-        )  # a repair overfits sooner than a rounding does
+        inverse = hessian.inverse(_TOKEN_REPAIR_DAMPING * (scarcity + made_up))
 
         def repair(filters: slice) -> None:
             gradient[filters] = weights[filters] + inverse.times(gradient[None, filters])[0] / units[0]

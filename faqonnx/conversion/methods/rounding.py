@@ -9,7 +9,7 @@ from faqonnx.conversion.draft import Draft
 from faqonnx.conversion.methods.choice import Choice
 from faqonnx.conversion.methods.fitting import Fit, Refitter, takes_whole_hessian
 from faqonnx.conversion.methods.gains import GainSearch
-from faqonnx.conversion.methods.hessian import DenseHessian, FactoredHessian
+from faqonnx.conversion.methods.hessian import FactoredHessian, Hessian
 from faqonnx.conversion.methods.solver import Solver
 from faqonnx.conversion.statistics.prior import Prior
 from faqonnx.graph.weights.blocks import Blocks, has_free_scales
@@ -36,13 +36,13 @@ def choose(draft: Draft, layer: Layer, codes: Array, cells: Cells, refitter: Ref
         fit = refitter.fit(layer, codes, grid)
     method = draft.plan.method if fit else "balanced"
     if grid and fit:
-        codes, grid = _solve_blocks(draft, layer, cells, grid, fit.regression.targets, fit.regression.hessian.whole())
+        codes, grid = _solve_blocks(draft, layer, cells, grid, fit.regression.targets, fit.regression.hessian)
         return Choice(codes, method, note, grid, shifts=fit.regression.shifts(grid.real(codes)) if fit.bias else None)
     if grid:
-        whole = None if reason or not takes_whole_hessian(layer, grid) else _prior_hessian(draft, layer).whole()
-        if whole is None and layer.weight.kind != "embedding":
+        hessian = None if reason or not takes_whole_hessian(layer, grid) else _prior_hessian(draft, layer)
+        if hessian is None and layer.weight.kind != "embedding":
             note = f"its blocks' errors do not cancel, since {reason or 'they lie across filters or groups'}"
-        codes, grid = _solve_blocks(draft, layer, cells, grid, draft.real(layer, codes, grid), whole)
+        codes, grid = _solve_blocks(draft, layer, cells, grid, draft.real(layer, codes, grid), hessian)
         return Choice(codes, method, note, grid)
     scales, zero_points = layer.scales(), layer.zero_points()
     if fit:
@@ -74,7 +74,7 @@ def _solve_filters(draft: Draft, layer: Layer, solver: Solver, fit: Fit | None) 
 
 
 def _solve_blocks(
-    draft: Draft, layer: Layer, cells: Cells, grid: Blocks, targets: Array, hessian: DenseHessian | None
+    draft: Draft, layer: Layer, cells: Cells, grid: Blocks, targets: Array, hessian: Hessian | None
 ) -> tuple[Array, Blocks]:
     """Negative scales and free zero points are used only where the layer has them already, so its runtime takes them."""
     from faqonnx.conversion.methods.block_solver import BlockSolver, Freedom  # numba is slow to import

@@ -11,7 +11,7 @@ import numpy as np
 from faqonnx.base.threads import in_threads
 from faqonnx.base.weight import Array, blocks
 
-_LOUDEST = 12  # times the median; a few positions, such as a text's first, are far louder and would drown the rest
+_OUTLIER_NORM = 12  # times the median; a few positions, such as a text's first, are far larger and would drown the rest
 
 
 class Positions(NamedTuple):
@@ -45,22 +45,20 @@ class Covariance:
     Each chunk's own mean is taken out of x first. Otherwise float32 would lose an input that varies little about its mean.
     """
 
-    def __init__(self, weights: Array, *, has_skip: bool, quiets: bool) -> None:
-        """If it `quiets`, the loudest positions count for less."""
-        self._weights, self._quiets, self.rows = weights, quiets, 0
-        self.groups = len(weights)
+    def __init__(self, weights: Array, chunks: Sequence[Chunk], *, has_skip: bool, cap_outliers: bool) -> None:
+        """Sum the chunks. With `cap_outliers`, the positions with the largest values count for less."""
+        self._weights, self._cap_outliers, self.groups, self.rows = weights, cap_outliers, len(weights), 0
         self._means: list[_Means] = []
         self._sums: list[Array] = []  # of x x', and of the shortfall times x'
         # Without a skip, the shortfall is the weights times the drift. The drift is cheaper to sum if it is shorter,
         # and such sums serve every layer that reads the same input.
         self.of_drift = not has_skip and weights.shape[-2] >= weights.shape[-1]
-
-    def add(self, chunks: Sequence[Chunk]) -> None:
-        """Sum these chunks side by side."""
-        for rows, means, sums in in_threads(lambda chunk: self._sum(chunk()), chunks):
-            self._sums = [np.add(old, new, out=old) for old, new in zip(self._sums, sums, strict=False)] or sums
-            self._means.append(means)
-            self.rows += rows
+        at_once = 2 if weights.shape[-1] > 1024 else 8  # each chunk's sums take memory
+        for first in range(0, len(chunks), at_once):
+            for rows, means, sums in in_threads(lambda chunk: self._sum(chunk()), chunks[first : first + at_once]):
+                self._sums = [np.add(old, new, out=old) for old, new in zip(self._sums, sums, strict=False)] or sums
+                self._means.append(means)
+                self.rows += rows
 
     def moments(self, weights: Array, centre: bool) -> tuple[Array, Array, Array, Array]:
         """Return E[x x'], E[shortfall x'], E[x], and E[shortfall] of all modes together, as [groups, filters].
@@ -86,21 +84,23 @@ class Covariance:
 
     def _sum(self, positions: Positions) -> tuple[int, _Means, list[Array]]:
         inputs, shortfall = positions.inputs, positions.drift if self.of_drift else positions.shortfall(self._weights)
-        emphasis = _quieting(inputs[0, 0])[None] if self._quiets else np.ones((1, inputs.shape[2]), np.float32)
+        emphasis = (
+            _outlier_factors(inputs[0, 0])[None] if self._cap_outliers else np.ones((1, inputs.shape[2]), np.float32)
+        )
         count = float(np.square(emphasis).sum())
         shares = np.square(emphasis) / np.float32(count)
         mean = shares @ inputs
         inputs -= mean
-        if self._quiets:
+        if self._cap_outliers:
             inputs *= emphasis.T
-            shortfall *= np.minimum(emphasis, _quieting(shortfall[0, 0])).T
+            shortfall *= np.minimum(emphasis, _outlier_factors(shortfall[0, 0])).T
         skip = np.zeros((1, 1), np.float32) if positions.skip_drift is None else shares @ positions.skip_drift
         means = _Means(count, mean, shares / emphasis @ shortfall, skip)
         return inputs.shape[2], means, [inputs.mT @ inputs, shortfall.mT @ inputs]
 
 
-def _quieting(rows: Array) -> Array:
-    """Return a factor for each row that brings the loudest down to a few times the median."""
+def _outlier_factors(rows: Array) -> Array:
+    """Return a factor for each row that brings the longest down to a few times the median."""
     lengths = np.sqrt(np.vecdot(rows, rows))
-    limit = _LOUDEST * np.median(lengths[lengths > 0]) if lengths.any() else 1
+    limit = _OUTLIER_NORM * np.median(lengths[lengths > 0]) if lengths.any() else 1
     return np.asarray(limit / np.maximum(lengths, limit), np.float32)

@@ -7,13 +7,11 @@ import numpy as np
 from faqonnx.base.weight import Array, Weight
 from faqonnx.conversion.methods.hessian import FactoredHessian
 
-_NEIGHBOUR_CORRELATION = 0.7  # between inputs one tap apart
+_NEIGHBOUR_CORRELATION = 0.7  # between inputs one tap apart; without it ResNet-20 loses 3.8 dB
 _SHRINKAGE = 0.25  # how far each channel's measured moments are drawn to the layer's average
-_TRUSTED_COVARIANCE = 0.85
-_FACTORS = 48
-_DIRECTIONS = 64
-_OUTLIER_POWER = 4
-_SHARED_MEAN = 1
+_TRUSTED_COVARIANCE = 0.85  # the rest is left on the diagonal, since probes correlate otherwise than real inputs
+_FACTORS, _DIRECTIONS = 48, 64  # the ranks over the channels and of H, which bound the solver's time
+_OUTLIER_POWER = 4  # times the 90th percentile of the channels' powers
 
 
 @dataclass(frozen=True)
@@ -61,10 +59,7 @@ class Moments:
         factors = principal_factors((self.factors.reshape(*residual.shape[:2], -1) / units).swapaxes(1, 2), _FACTORS)
         # The inputs' own means are only estimates, so errors should also cancel under a mean that all channels share.
         means = (
-            np.stack([self.mean, np.full_like(self.mean, _SHARED_MEAN * self.mean.mean())], -1).reshape(
-                *residual.shape[:2], 2
-            )
-            / units
+            np.stack([self.mean, np.full_like(self.mean, self.mean.mean())], -1).reshape(*residual.shape[:2], 2) / units
         )
         # H's factors are those of the channels times the patterns on the taps. Only the strongest are kept.
         on_channels = np.concatenate(
@@ -78,7 +73,8 @@ class Moments:
             floor * (modes * powers) @ modes.T,
             strongest.reshape(weight.groups, weight.inputs, -1),
         )
-        return FactoredHessian(*(np.ascontiguousarray(array, np.float32) for array in arrays))
+        units, kernel, factors = (np.ascontiguousarray(array, np.float32) for array in arrays)
+        return FactoredHessian(units, kernel, factors)
 
 
 def typical_power(powers: Array) -> Array:

@@ -14,7 +14,7 @@ from faqonnx.runtime.layer_runner import Activation
 Seen = list[Activation]  # in one batch: a layer's input as [taps, rows, channels], and any skip connection likewise
 
 _WITHIN_PICTURE = 0.6  # how much of a position's distance from its picture's average is kept
-_SMALL_MAP = 256  # positions; such maps lie close to the final pooling
+_SMALL_MAP = 256  # positions; such maps lie close to the final pooling. Unblurred, ResNet-20 loses 0.6 dB
 
 
 def all_positions(layer: Layer, batch: int, tensors: list[Activation]) -> Seen:

@@ -22,7 +22,7 @@ from faqonnx.runtime.layer_runner import Activation, LayerRunner, TensorNames
 
 _ROWS_IN_CHUNK, _VALUES_IN_CHUNK = 1024, 1 << 20  # at least the one or the other
 
-_SCARCE = 0.5  # inputs for each sample, above which a layer behind a pooling needs more rows
+_INPUTS_PER_SAMPLE = 0.5  # above which a layer behind a pooling needs more rows
 
 
 class Sample(NamedTuple):
@@ -91,7 +91,7 @@ class Streams:
             len(draft.network.scope.graph.output) == 1 and draft.network.layers[-1].weight.taps == 1
         )
 
-    def settled_skip(self, affine: Affine) -> TensorNames | None:
+    def repairable_skip(self, affine: Affine) -> TensorNames | None:
         """The layer's skip connection, if it depends only on layers that are converted already."""
         if affine.skip is None:
             return None
@@ -123,7 +123,7 @@ class Streams:
 
     def _useful_pooling(self, layer: Layer) -> Pooling | None:
         """The pooling before a layer that has too few samples, unless an earlier head on it has used its map up."""
-        if layer.weight.inputs <= _SCARCE * self._draft.statistics.sample_count or not (
+        if layer.weight.inputs <= _INPUTS_PER_SAMPLE * self._draft.statistics.sample_count or not (
             pooling := Pooling.before(layer)
         ):
             return None

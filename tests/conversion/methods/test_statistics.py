@@ -8,7 +8,7 @@ from faqonnx import Model, convert, generate_faultmap
 from faqonnx.chip.chip import Chip
 from faqonnx.conversion import pipeline
 from faqonnx.conversion.methods import fitting
-from faqonnx.conversion.methods.hessian import DenseHessian, TapModes
+from faqonnx.conversion.methods.hessian import DenseHessian, TapModes, as_matrix
 from faqonnx.conversion.original import Original, convertible_network
 from faqonnx.conversion.pipeline import convert_for
 from faqonnx.conversion.statistics import streams
@@ -29,12 +29,11 @@ def test_sums_in_chunks_are_the_moments_even_about_a_large_mean(filters, has_ski
     weights, skip = (
         random.normal(1, 1, size).astype(np.float32) for size in ((2, 3, filters, 5), (2, 1, 500, filters))
     )
-    sums = Covariance(weights, has_skip=has_skip, quiets=False)
     parts = [
         Positions(inputs[:, :, rows].copy(), drift[:, :, rows].copy(), skip[:, :, rows] if has_skip else None)
         for rows in (slice(100), slice(100, 500))
     ]
-    sums.add([lambda part=part: part for part in parts])
+    sums = Covariance(weights, [lambda part=part: part for part in parts], has_skip=has_skip, cap_outliers=False)
     squares, products, mean, shortfall = sums.moments(weights, centre)
 
     exact, lacking = inputs.astype(float), drift.astype(float) @ weights.mT
@@ -52,7 +51,7 @@ def test_a_hessian_in_modes_and_its_inverse_are_the_matrices_multiplied_out(chan
     hessian = DenseHessian(np.ones((1, 1, 6 * channels), np.float32), roots @ roots.mT / channels, TapModes(patterns))
     matrix = sum(np.kron(hessian.blocks[0, mode], np.outer(each, each)) for mode, each in enumerate(patterns.T))
     rows = random.normal(size=(1, 7, 6 * channels)).astype(np.float32)
-    assert np.allclose(hessian.whole().matrix, matrix, atol=1e-4)
+    assert np.allclose(as_matrix(hessian), matrix, atol=1e-4)
     assert np.allclose(
         hessian.inverse(0.5).times(rows), rows @ np.linalg.inv(matrix + np.eye(len(matrix)) / 2), atol=1e-3
     )
@@ -78,7 +77,7 @@ def test_the_positions_before_a_pooling_help_the_last_layer(monkeypatch):
         return error(run(result.model, samples[64:]), run(model, samples[64:]))
 
     with_positions = error_on_fresh_samples()
-    monkeypatch.setattr(streams, "_SCARCE", np.inf)
+    monkeypatch.setattr(streams, "_INPUTS_PER_SAMPLE", np.inf)
     assert with_positions < 0.95 * error_on_fresh_samples()
 
 
