@@ -42,7 +42,7 @@ VARIANTS = {
     "methods.gains._RESPONSE_RANGE": ((1, 1), BALANCED),
     "methods.solver._TEMPLATE_SHARE": (0, PICTURES),
     "methods.gains._STEPS": (np.ones(1, np.float32), PICTURES),
-    "transforms.importance._EVEN_SHARE": (1e6, TEXT),
+    "transforms.importance._EVEN_SHARE_OF_BLOCKS": (1e6, TEXT),
     "transforms.importance._LEAST_ENERGY": (1e6, TEXT),
     "transforms.assignment._MAX_PASSES": (1, PICTURES),
     "methods.gains._LARGE_WEIGHTS": (0, PICTURES),

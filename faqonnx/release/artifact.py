@@ -55,7 +55,7 @@ def check_artifact(network: Network, chip: Chip, settings: GateSettings, image: 
     if record:
         checks += check_hardware(record, placed)
     if record and record.contents_sha256 and read_back.passed:  # otherwise it has failed already
-        checks.append(check_contents(record.contents_sha256, network.model))
+        checks.append(check_contents(record, network.model))
     if not settings.limits.requirements:  # otherwise the data decides
         checks += check_fidelity(record)
     checks += check_faultmap(chip)

@@ -142,10 +142,12 @@ def check_hardware(record: Provenance, placed: PlacedModel) -> list[Check]:
     ]
 
 
-def check_contents(recorded_sha256: str, model: Model) -> Check:
+def check_contents(record: Provenance, model: Model) -> Check:
     """Check that nothing was changed after conversion. Reading weights back cannot show that for a bias or a scale."""
-    digest = contents_digest(model)
-    problem = "" if digest == recorded_sha256 else "its biases, scales, weights or nodes were changed after conversion"
+    digest, recorded_sha256 = contents_digest(model), record.contents_sha256 or ""
+    problem = "" if record.has_opsets_of(model) else "its opset was changed after conversion"
+    if digest != recorded_sha256:
+        problem = "its biases, scales, weights or nodes were changed after conversion"
     return decided("recorded contents", f"as converted ({recorded_sha256[:8]})", f"as it is ({digest[:8]})", problem)
 
 

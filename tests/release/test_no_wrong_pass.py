@@ -167,6 +167,14 @@ def test_a_ruined_layer_or_another_chip_passes_in_no_memory(mapping):
     assert not case.gate(artifact, other, mapping=mapping)
 
 
+def test_an_artifact_whose_operators_were_given_another_meaning_does_not_pass():
+    chip = faqonnx.generate_faultmap(0.002, 0)
+    artifact = converted(classifier().model, chip)
+    assert faqonnx.gate(artifact, chip).passed
+    artifact.opset_import[0].version += 1
+    assert "opset was changed" in faqonnx.gate(artifact, chip).problems
+
+
 def test_an_artifact_that_its_conversion_ruined_does_not_pass_without_data():
     case = classifier()
     for rate, is_ruined in ((0.002, False), (0.9, True)):

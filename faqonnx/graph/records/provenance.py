@@ -39,6 +39,7 @@ class Provenance:
     covers: list[str] = field(default_factory=list)  # digests of the maps that were joined into the one it was made for
     far_from_original: bool | None = None  # so far that the model is probably of no use; None if they were not compared
     data_passages: str = ""  # of the text that it was fitted on; see data/passages.py
+    opsets: dict[str, int] = field(default_factory=dict)  # by domain; they give the nodes in the contents their meaning
     further_options: dict[str, Any] = field(default_factory=dict)  # given to the conversion, and without a key above
 
     def is_for(self, faultmap_sha256: str) -> bool:
@@ -53,6 +54,9 @@ class Provenance:
             return record.fitted_on([])
         return record
 
+    def has_opsets_of(self, model: Model) -> bool:
+        return self.opsets.items() <= _opsets(model).items()
+
     def fitted_on(self, fingerprints: Sequence[str], passages: Sequence[str] = ()) -> "Provenance":
         """Return the record with these samples added to those that the model was fitted on."""
         samples = dict.fromkeys([*self.data_samples.split(), *fingerprints])
@@ -66,7 +70,7 @@ class Provenance:
 
     def write(self, model: Model) -> "Provenance":
         """Record this in a model that is otherwise finished, with the digest of its contents. Return that record."""
-        record = replace(self, contents_sha256=contents_digest(model))
+        record = replace(self, contents_sha256=contents_digest(model), opsets=_opsets(model))
         write_record(model, KEY, _FORMAT, record)
         return record
 
@@ -80,10 +84,16 @@ class _Format(RecordFormat[Provenance]):
 _FORMAT = _Format(Provenance, remedy=REMEDY)
 
 
+def _opsets(model: Model) -> dict[str, int]:
+    """Only those that a node at the top level uses, since tools drop the others."""
+    used = {"", *(node.domain for node in model.proto.graph.node)}
+    return {opset.domain: opset.version for opset in model.proto.opset_import if opset.domain in used}
+
+
 def carry_provenance(source: Model, rewritten: Model) -> None:
     """Keep the record true in a rewritten copy of a converted model. A source that was changed by others stays marked."""
     record = Provenance.read(source)
-    if record and record.contents_sha256 == contents_digest(source):
+    if record and record.contents_sha256 == contents_digest(source) and record.has_opsets_of(source):
         record.write(rewritten)
 
 
