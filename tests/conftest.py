@@ -1,3 +1,5 @@
+import compileall
+import gc
 import json
 import subprocess
 import sys
@@ -9,8 +11,19 @@ import onnx
 import pytest
 from faqonnx_cli.main import run
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
-DEMO = Path(__file__).resolve().parents[1] / "faqonnx/demo"
+ROOT = Path(__file__).resolve().parents[1]
+SHARED, DEMO = ROOT.parent / "shared", ROOT / "faqonnx/demo"
+
+
+def pytest_sessionstart():
+    """Many tests start a process, which would compile the source anew wherever Python is told to keep no bytecode."""
+    for folder in ("faqonnx", "cli"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that the imports have made."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -53,8 +53,11 @@ def test_the_simulated_chip_changes_nothing_in_a_converted_model(trained):
 def test_the_default_beats_nearest(form, rate):
     model, inputs = cnn(*form), pictures(64, seed=1)
     chips = [generate_faultmap(rate, seed) for seed in range(3)]
+    expected = run(model, inputs)
     nearest, default = (
-        np.mean([error(run(convert(model, chip, method=method).model, inputs), run(model, inputs)) for chip in chips])
+        np.mean(
+            [error(run(convert(model, chip, method=method, fidelity=False).model, inputs), expected) for chip in chips]
+        )
         for method in ("nearest", None)
     )
     assert default < nearest
