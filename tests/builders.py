@@ -1,5 +1,6 @@
 """Small models to test on, and a way to run them that owes nothing to the product."""
 
+import json
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -179,3 +180,8 @@ def contains(new, old):
     if isinstance(old, list):
         return len(new) == len(old) and all(map(contains, new, old))
     return new == (pytest.approx(old) if isinstance(old, float) else old)
+
+
+def recorded_figures(folder):
+    """The figures that a stored campaign gave when it was made, as they would read for this folder."""
+    return json.loads(Path("finished/figures.json").read_text()) | {"folder": folder}

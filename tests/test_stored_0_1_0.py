@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import contains, run
+from builders import contains, recorded_figures, run
 
 import faqonnx
 
@@ -79,7 +79,3 @@ def test_an_interrupted_campaign_ends_as_the_finished_one_did(cli):
     assert len(faqonnx.Campaign.load("interrupted").rows) == 12
     result = cli("campaign", "run", "campaign.toml", "-o", "interrupted", "--workers", 1, "--json")
     assert contains(result.json, recorded_figures("interrupted"))
-
-
-def recorded_figures(folder):
-    return json.loads(Path("finished/figures.json").read_text()) | {"folder": folder}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import contains
+from builders import contains, recorded_figures
 
 import faqonnx
 
@@ -60,7 +60,3 @@ def test_a_campaign_that_was_interrupted_before_its_precision_ends_as_the_finish
     assert len(faqonnx.Campaign.load("interrupted").rows) == 6
     result = cli("campaign", "run", "campaign.toml", "-o", "interrupted", "--workers", 1, "--json")
     assert contains(result.json, recorded_figures("interrupted"))
-
-
-def recorded_figures(folder):
-    return json.loads(Path("finished/figures.json").read_text()) | {"folder": folder}

@@ -1,7 +1,7 @@
 """Groups of options that several public functions take as keyword arguments, and pass on whole."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from functools import wraps
@@ -21,6 +21,19 @@ class Options:
     def among(cls, keywords: Mapping[str, Any]) -> Self:
         """Pick this group's options out of a function's keyword arguments. None stands for the default."""
         return cls(**{each.name: keywords[each.name] for each in fields(cls) if keywords.get(each.name) is not None})
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+
+
+def require_unused(*groups: Options, because: str, only: Collection[str] | None = None) -> None:
+    """Refuse options that would have no effect: any that was given of these groups, or with `only` of those names."""
+    for group in groups:
+        for name in group.given:
+            if only is None or name in only:
+                raise InputError(f"--{name.replace('_', '-')} has no effect, because {because}. Leave it out.")
 
 
 def public(*groups: type[Options]) -> Callable[[Callable[Parameters, Returned]], Callable[Parameters, Returned]]:

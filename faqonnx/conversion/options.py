@@ -1,8 +1,8 @@
 """The options of a conversion. `convert`, `retrain`, `sweep` and `fleet` all take them, and pass them on whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.options import Options
@@ -39,11 +39,6 @@ class ConversionOptions(Options):
                 f"{listing(ignored)} would have no effect with {chosen_by}, which moves no channel and changes no bias or"
                 " scale. Leave out one or the other."
             )
-
-    @property
-    def given(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
 
 
 def choose_method(method: Method | None, *, has_data: bool, option: str) -> Method:

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
-from faqonnx.base.options import public
+from faqonnx.base.options import public, require_unused
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.threads import in_threads
-from faqonnx.base.unused import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.chip.cells.protocol import Cells
 from faqonnx.chip.chip import Chip

@@ -17,8 +17,8 @@ from onnx.numpy_helper import to_array
 
 from faqonnx.base.arrays import StoredArray, open_npy, open_npz
 from faqonnx.base.errors import InputError, blame
+from faqonnx.base.options import require_unused
 from faqonnx.base.scripts import ScriptFunction, users_code
-from faqonnx.base.unused import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.data.labels import label_array
 from faqonnx.data.options import DataOptions

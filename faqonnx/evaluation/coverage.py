@@ -56,8 +56,8 @@ def find_coverage(model: Model, outputs: Collection[str], differ: Callable[[Sess
         return {layer.name for layer in layers if _results(layer) & sure} - may_idle - unread
 
     judged = shown_by(influence.outputs(outputs))
-    waiting = [layer for layer in layers if layer.name not in judged | unread]
-    unproven = {layer.name for layer in waiting}
+    unproven = {layer.name for layer in layers} - judged - unread
+    waiting = [layer for layer in layers if layer.name in unproven]
     unchanged = _mirrored(model, unproven, []) if waiting else None
     while unchanged and waiting:
         last = waiting.pop()  # whatever surely feeds it needs no trial of its own

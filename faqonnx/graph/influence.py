@@ -15,12 +15,8 @@ from faqonnx.graph.search import reachable
 Tensor = tuple[Scope, str]  # the scope that defines it, and its name
 
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Hardmax", "Sign", "Floor")
-_MAY_GIVE_ZERO = (
-    "Relu",
-    "Clip",
-    "HardSigmoid",
-    "ThresholdedRelu",
-)  # so a product with their output may hide the other factor
+# A product with the output of one of these may hide its other factor.
+_MAY_GIVE_ZERO = ("Relu", "Clip", "HardSigmoid", "ThresholdedRelu")
 _INDEX_TYPES = (TensorProto.BOOL, TensorProto.INT64)
 _KEEP_ALL_INPUTS = ("Add", "Sub", "Sum", "Concat")  # no value of one input hides another
 _TAKE_A_PART = ("Split", "Slice", "Gather")

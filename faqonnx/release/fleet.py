@@ -13,10 +13,9 @@ from faqonnx import __version__
 from faqonnx.base.digests import settings_digest
 from faqonnx.base.errors import InputError, listing
 from faqonnx.base.files import PathLike
-from faqonnx.base.options import public
+from faqonnx.base.options import public, require_unused
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
-from faqonnx.base.unused import require_unused
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping
 from faqonnx.chip.unknown import UnknownFaults

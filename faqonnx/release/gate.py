@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from faqonnx.base.errors import InputError
 from faqonnx.base.files import PathLike
-from faqonnx.base.options import public
+from faqonnx.base.options import public, require_unused
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
 from faqonnx.base.selection import literal_pattern
-from faqonnx.base.unused import require_unused
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping

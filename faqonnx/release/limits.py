@@ -141,7 +141,7 @@ class Limits(Options):
         estimate, form = figure.estimate, figure.form.format
         side, sure = "at most" if requirement.at_most else "at least", f"{self.confidence * 100:g}% confidence"
         found, wanted = f"the {figure.title} is {form(figure.value)}", requirement.in_words(figure)
-        bounds = estimate.bounds(self.confidence) if self.confidence else (figure.value, figure.value)
+        bounds = _bounds(figure, self.confidence)
         bound = bounds[requirement.at_most]
 
         estimate_holds = requirement.holds_at(figure.value)
@@ -172,11 +172,16 @@ class Limits(Options):
         )
 
 
+def _bounds(figure: "Figure", confidence: float) -> tuple[float, float]:
+    """With a confidence of 0, the estimate stands for both bounds."""
+    return figure.estimate.bounds(confidence) if confidence else (figure.value, figure.value)
+
+
 def _beats(figure: "Figure", limit: Requirement, constant: float | None, confidence: float) -> bool:
     """Whether a model that meets the limit is shown to be better than one whose figure is that of a `constant` answer."""
     if constant is None or not limit.holds_at(constant):
         return True
-    low, high = figure.estimate.bounds(confidence) if confidence else (figure.value, figure.value)
+    low, high = _bounds(figure, confidence)
     return high < constant - _ROUNDING if limit.at_most else low > constant + _ROUNDING
 
 

@@ -8,10 +8,9 @@ from typing import Any, get_args
 
 from faqonnx.base.errors import InputError, blame, listing
 from faqonnx.base.files import PathLike
-from faqonnx.base.options import public
+from faqonnx.base.options import public, require_unused
 from faqonnx.base.progress import Progress, silent
 from faqonnx.base.results import Result
-from faqonnx.base.unused import require_unused
 from faqonnx.chip.chip import Chip
 from faqonnx.chip.faultmap import FaultMap
 from faqonnx.chip.mapping.mapping import Mapping

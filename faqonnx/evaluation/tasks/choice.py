@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from faqonnx.base.unused import require_unused
+from faqonnx.base.options import require_unused
 from faqonnx.data.pictures.boxes import are_boxes
 from faqonnx.evaluation.tasks.classify import Classification
 from faqonnx.evaluation.tasks.detect.task import Detection, detection_task

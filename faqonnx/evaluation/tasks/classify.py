@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from faqonnx.base.errors import InputError
-from faqonnx.base.unused import require_unused
+from faqonnx.base.options import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
 from faqonnx.data.dataset import Dataset

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from faqonnx.base.errors import InputError, listing
-from faqonnx.base.unused import require_unused
+from faqonnx.base.options import require_unused
 from faqonnx.base.weight import Array
 from faqonnx.data.batches import Batch
 from faqonnx.data.labels import object_array
